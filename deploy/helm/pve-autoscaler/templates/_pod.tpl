@@ -1,0 +1,97 @@
+{{- define "pve-autoscaler.providerContainer" -}}
+name: provider
+image: {{ printf "%s:%s" .Values.provider.image.repository (.Values.provider.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.provider.image.pullPolicy }}
+args:
+  - serve
+  {{- include "pve-autoscaler.args" (include "pve-autoscaler.providerFlags" . | fromYaml) | trim | nindent 2 }}
+{{- with .Values.provider.env }}
+env: {{- toYaml . | nindent 2 }}
+{{- end }}
+ports:
+  - name: http
+    containerPort: {{ include "pve-autoscaler.httpPort" . }}
+  {{- if eq .Values.topology "separate" }}
+  - name: grpc
+    containerPort: {{ include "pve-autoscaler.grpcPort" . }}
+  {{- end }}
+startupProbe:
+  httpGet: {path: /readyz, port: http}
+  periodSeconds: 2
+  timeoutSeconds: 2
+  failureThreshold: 150
+readinessProbe:
+  httpGet: {path: /readyz, port: http}
+  timeoutSeconds: 5
+livenessProbe:
+  httpGet: {path: /healthz, port: http}
+  timeoutSeconds: 5
+resources: {{- toYaml .Values.provider.resources | nindent 2 }}
+securityContext: {{- toYaml .Values.securityContext | nindent 2 }}
+terminationMessagePolicy: FallbackToLogsOnError
+volumeMounts:
+  - {name: config, mountPath: /etc/pve-autoscaler/config, readOnly: true}
+  - {name: proxmox, mountPath: /etc/pve-autoscaler/proxmox, readOnly: true}
+  {{- include "pve-autoscaler.commonMounts" . }}
+{{- end -}}
+
+{{- define "pve-autoscaler.caContainer" -}}
+name: cluster-autoscaler
+image: {{ printf "%s:%s" .Values.clusterAutoscaler.image.repository .Values.clusterAutoscaler.version | quote }}
+imagePullPolicy: {{ .Values.clusterAutoscaler.image.pullPolicy }}
+{{- /* The image has no entrypoint. */}}
+command: [/cluster-autoscaler]
+args:
+  {{- include "pve-autoscaler.args" (include "pve-autoscaler.caFlags" . | fromYaml) | trim | nindent 2 }}
+{{- with .Values.clusterAutoscaler.env }}
+env: {{- toYaml . | nindent 2 }}
+{{- end }}
+ports:
+  - name: ca-http
+    containerPort: {{ include "pve-autoscaler.caPort" . }}
+readinessProbe:
+  httpGet: {path: /health-check, port: ca-http}
+  timeoutSeconds: 5
+livenessProbe:
+  httpGet: {path: /health-check, port: ca-http}
+  initialDelaySeconds: 10
+  timeoutSeconds: 5
+resources: {{- toYaml .Values.clusterAutoscaler.resources | nindent 2 }}
+securityContext: {{- toYaml .Values.securityContext | nindent 2 }}
+terminationMessagePolicy: FallbackToLogsOnError
+volumeMounts:
+  - {name: cloud-config, mountPath: /etc/pve-autoscaler/cloud-config, readOnly: true}
+  {{- include "pve-autoscaler.commonMounts" . }}
+{{- end -}}
+
+{{- define "pve-autoscaler.commonMounts" -}}
+  {{- if eq .Values.mode "management" }}
+  - {name: workload, mountPath: /etc/pve-autoscaler/workload, readOnly: true}
+  {{- end }}
+  {{- if eq .Values.topology "separate" }}
+  - {name: tls, mountPath: /etc/pve-autoscaler/tls, readOnly: true}
+  {{- end }}
+{{- end -}}
+
+{{/* Takes (list root component). */}}
+{{- define "pve-autoscaler.scheduling" -}}
+{{- $values := (first .).Values -}}
+{{- $affinity := deepCopy $values.affinity -}}
+{{- $tolerations := $values.tolerations -}}
+{{- if and (eq $values.mode "selfManaged") (not $values.nodeSelector) (not $affinity.nodeAffinity) -}}
+  {{- $role := dict "key" "node-role.kubernetes.io/control-plane" "operator" "Exists" -}}
+  {{- $terms := dict "nodeSelectorTerms" (list (dict "matchExpressions" (list $role))) -}}
+  {{- $_ := set $affinity "nodeAffinity" (dict "requiredDuringSchedulingIgnoredDuringExecution" $terms) -}}
+  {{- $tolerations = append $tolerations (merge (dict "effect" "NoSchedule") $role) -}}
+{{- end -}}
+{{- if and (gt (int $values.replicas) 1) (not $affinity.podAntiAffinity) -}}
+  {{- $peers := dict "matchLabels" (include "pve-autoscaler.selector" . | fromYaml) -}}
+  {{- $term := dict "weight" 100 "podAffinityTerm" (dict "topologyKey" "kubernetes.io/hostname" "labelSelector" $peers) -}}
+  {{- $_ := set $affinity "podAntiAffinity" (dict "preferredDuringSchedulingIgnoredDuringExecution" (list $term)) -}}
+{{- end -}}
+{{- range $field, $value := dict "affinity" $affinity "tolerations" $tolerations "nodeSelector" $values.nodeSelector "priorityClassName" $values.priorityClassName -}}
+{{- if $value }}
+{{ toYaml (dict $field $value) }}
+{{- end -}}
+{{- end -}}
+{{- end -}}

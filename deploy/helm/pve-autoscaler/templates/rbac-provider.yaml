@@ -1,0 +1,26 @@
+{{- if .Values.rbac.create }}
+{{- $account := include "pve-autoscaler.fullname" . }}
+{{- $globalName := include "pve-autoscaler.globalName" . }}
+{{- $namespace := include "pve-autoscaler.clusterNamespace" . }}
+{{ include "pve-autoscaler.boundRole" (dict "root" . "account" $account "name" (ternary $account $globalName (eq $namespace .Release.Namespace)) "namespace" $namespace) }}
+rules:
+  - {apiGroups: [cluster.x-k8s.io], resources: [clusters], verbs: [get, list, watch]}
+  - {apiGroups: [cluster.x-k8s.io], resources: [machinedeployments], verbs: [get, list, watch, patch]}
+  - {apiGroups: [cluster.x-k8s.io], resources: [machinesets], verbs: [list, watch]}
+  - {apiGroups: [cluster.x-k8s.io], resources: [machines], verbs: [list, watch, patch, delete]}
+  - {apiGroups: [infrastructure.cluster.x-k8s.io], resources: [proxmoxclusters, proxmoxmachinetemplates], verbs: [list, watch]}
+  - {apiGroups: [infrastructure.cluster.x-k8s.io], resources: [proxmoxmachines], verbs: [get, list, watch]}
+  - {apiGroups: [bootstrap.cluster.x-k8s.io], resources: [kubeadmconfigtemplates], verbs: [list, watch]}
+  - {apiGroups: [ipam.cluster.x-k8s.io], resources: [inclusterippools, ipaddressclaims], verbs: [list, watch]}
+  - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
+{{- if or (eq .Values.mode "selfManaged") .Values.rbac.globalIPPools }}
+{{ include "pve-autoscaler.boundRole" (dict "root" . "account" $account "name" $globalName) }}
+rules:
+  {{- if eq .Values.mode "selfManaged" }}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
+  {{- end }}
+  {{- if .Values.rbac.globalIPPools }}
+  - {apiGroups: [ipam.cluster.x-k8s.io], resources: [globalinclusterippools], verbs: [list, watch]}
+  {{- end }}
+{{- end }}
+{{- end }}

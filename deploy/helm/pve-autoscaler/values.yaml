@@ -1,0 +1,156 @@
+# Required: the name of the Cluster API Cluster to scale.
+clusterName: ""
+# The namespace of that Cluster. Empty means the release's.
+clusterNamespace: ""
+
+proxmox:
+  # Required: a Secret in the release's namespace with the keys url, token, secret and,
+  # unless a public CA signed the hosts' certificates, root_ca.
+  existingSecret: ""
+
+# management:  install in the management cluster, and reach the Nodes through workloadKubeconfig.
+# selfManaged: install in a cluster that holds its own Cluster API objects.
+mode: management
+
+# The workload cluster's kubeconfig, for both containers. Mode management only.
+workloadKubeconfig:
+  # Empty means <clusterName>-kubeconfig, which Cluster API maintains.
+  secretName: ""
+  key: value
+
+# sidecar:  one pod, with gRPC on loopback.
+# separate: two Deployments, with mutual TLS between them (see tls).
+topology: sidecar
+
+# Decide, log and count, but change no Cluster API object.
+dryRun: false
+
+# The provider's configuration file (docs/configuration.md). For example:
+#   defaults: {memoryReserve: 2Gi}
+#   hosts:
+#     pv1-1: {memoryKeptBack: 4Gi}
+config: {}
+
+# Pods per Deployment. cluster-autoscaler's lease keeps all but one on standby.
+replicas: 1
+
+provider:
+  image:
+    # No image is published: build deploy/Dockerfile and name your copy here.
+    repository: localhost/pve-autoscaler
+    # Empty means the chart's appVersion.
+    tag: ""
+    pullPolicy: IfNotPresent
+  # Further flags of `serve`, in the form of clusterAutoscaler.flags.
+  flags: {}
+  env: []
+  # true starts the provider before cluster-autoscaler and stops it after, which takes
+  # Kubernetes 1.29. false makes it a plain container. auto goes by the cluster's version.
+  nativeSidecar: auto
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
+    limits: {cpu: 500m, memory: 256Mi}
+
+clusterAutoscaler:
+  # Use the minor version of the workload cluster. 1.35 and later need Kubernetes 1.34 or later.
+  version: v1.36.1
+  image:
+    repository: registry.k8s.io/autoscaling/cluster-autoscaler
+    pullPolicy: IfNotPresent
+  # Flags without their dashes. A list repeats the flag, and null drops a default.
+  # These win over the ones that the chart works out: cloud-provider, cloud-config, address,
+  # kubeconfig, and namespace (where the lease is: kube-system, or in mode selfManaged the release's).
+  flags:
+    balance-similar-node-groups: true
+    balancing-ignore-label:
+      # From the Proxmox cloud controller manager. The zone is the host's name.
+      - topology.proxmox.sinextra.dev/zone
+      - topology.proxmox.sinextra.dev/region
+      - node.kubernetes.io/instance-type
+      # Old aliases that live Nodes carry and an empty group's template may not.
+      - beta.kubernetes.io/instance-type
+      - beta.kubernetes.io/arch
+      - beta.kubernetes.io/os
+    enforce-node-group-min-size: true
+    expander: least-waste
+    # Left alone, an empty group would keep the shape of its last Node for ten years.
+    node-info-cache-expire-time: 10m
+    # Until Cluster API lifts this taint the Node is still starting, and no reason to add another.
+    startup-taint:
+      - node.cluster.x-k8s.io/uninitialized
+    v: 2
+  # Added to balancing-ignore-label: any label of your own that differs between hosts.
+  extraBalancingIgnoreLabels: []
+  env: []
+  resources:
+    requests: {cpu: 50m, memory: 256Mi}
+    limits: {cpu: "1", memory: 1Gi}
+
+# Topology separate only. Enable certManager, or name both Secrets.
+tls:
+  certManager:
+    # Creates a CA for this release alone, and a certificate from it for each side.
+    enabled: false
+  # Secrets with tls.crt, tls.key and ca.crt, where ca.crt verifies the other side.
+  # The server's certificate must be valid for <provider Service>.<namespace>.svc.
+  serverSecret: ""
+  clientSecret: ""
+
+rbac:
+  create: true
+  # Lets the provider count addresses in GlobalInClusterIPPools, through a ClusterRole.
+  globalIPPools: false
+  # Added to cluster-autoscaler's ClusterRole, for its optional features. Mode selfManaged only.
+  clusterAutoscalerExtraRules: []
+
+networkPolicy:
+  enabled: false
+  # Peers that may reach the metrics ports. Empty means nobody.
+  metricsFrom:
+    - namespaceSelector:
+        matchLabels:
+          kubernetes.io/metadata.name: monitoring
+  # Egress rules, which must cover DNS, both API servers and PVE. Empty leaves egress open.
+  egress: []
+
+monitoring:
+  # Needs the Prometheus operator. Labels each series with cluster=<clusterName>.
+  podMonitor:
+    enabled: false
+    interval: 30s
+    labels: {}
+  # The alerts and the dashboard cover every cluster that Prometheus scrapes: enable them in one release.
+  prometheusRule:
+    enabled: false
+    labels: {}
+    # Where your copy of the troubleshooting page is. Each alert adds its own anchor.
+    runbookUrl: docs/troubleshooting.md
+  dashboard:
+    enabled: false
+    labels:
+      grafana_dashboard: "1"
+
+fullnameOverride: ""
+imagePullSecrets: []
+priorityClassName: system-cluster-critical
+podAnnotations: {}
+podLabels: {}
+
+# In mode selfManaged the pods run on control-plane nodes, unless nodeSelector or
+# affinity.nodeAffinity says otherwise. Choose nodes that are never scaled down.
+nodeSelector: {}
+affinity: {}
+tolerations: []
+
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  seccompProfile:
+    type: RuntimeDefault
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
