@@ -1,0 +1,20 @@
+# From the repository's root: docker build -f deploy/Dockerfile -t pve-autoscaler .
+
+# Both stages are Debian 12, so the binary finds the glibc that it was linked against.
+FROM docker.io/library/rust:1.95-bookworm AS build
+WORKDIR /src
+COPY Cargo.toml Cargo.lock build.rs README.md ./
+COPY proto proto
+COPY benches benches
+COPY src src
+# Without the default features there is no lab and no `demo` command.
+RUN cargo build --release --locked --no-default-features
+
+FROM gcr.io/distroless/cc-debian12:nonroot
+LABEL org.opencontainers.image.title="pve-autoscaler" \
+      org.opencontainers.image.licenses="Apache-2.0"
+COPY --from=build /src/target/release/pve-autoscaler /usr/local/bin/pve-autoscaler
+# A number, because the kubelet cannot check runAsNonRoot against a name.
+USER 65532:65532
+ENTRYPOINT ["/usr/local/bin/pve-autoscaler"]
+CMD ["serve"]
