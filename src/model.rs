@@ -1,0 +1,62 @@
+//! Groups, hosts, machines, limits and scaling plans, as data and pure functions.
+//!
+//! [`snapshot::Snapshot::build`] turns what was read from Kubernetes ([`inventory`]) and PVE ([`pve`]) into every
+//! answer that the provider gives. [`plan`] decides the writes. Time is always an argument.
+
+pub mod annotations;
+pub mod budget;
+pub mod decision;
+pub mod gate;
+pub mod group;
+pub mod holds;
+pub mod instances;
+pub mod inventory;
+pub mod join;
+pub mod ledger;
+pub mod limits;
+pub mod member;
+pub mod node_template;
+pub mod objects;
+pub mod placement;
+pub mod plan;
+pub mod policy;
+pub mod ports;
+pub mod price;
+pub mod privileges;
+pub mod problems;
+pub mod pve;
+pub mod report;
+pub mod snapshot;
+pub mod units;
+
+#[cfg(test)]
+pub mod tests;
+
+/// Declares a closed set of values that have stable names in metrics, JSON and configuration.
+macro_rules! named_enum {
+    ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $text:literal,)+ }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
+        pub enum $name {
+            $($(#[$doc])* #[serde(rename = $text)] $variant,)+
+        }
+
+        impl $name {
+            #[allow(dead_code, reason = "not every set is iterated")]
+            pub const ALL: &[Self] = &[$(Self::$variant,)+];
+
+            pub fn as_str(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $text,)+
+                }
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(self.as_str())
+            }
+        }
+    };
+}
+pub(crate) use named_enum;

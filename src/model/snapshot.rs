@@ -1,0 +1,205 @@
+//! Every answer that the provider gives, worked out once and indexed.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
+
+use jiff::Timestamp;
+
+use super::{
+    annotations::REMOVING,
+    budget,
+    gate::Gate,
+    group::{Group, Surroundings, skip_reason},
+    holds,
+    instances::PendingId,
+    inventory::Inventory,
+    join::{Joined, join},
+    ledger::{Ledger, infra_cluster},
+    node_template::Samples,
+    objects::{Deployment, Machine, MachineSet},
+    policy::Policy,
+    problems::{self, Problem},
+    pve::{Pve, Wanted},
+};
+
+#[derive(Clone, Copy)]
+pub struct Inputs<'a> {
+    pub inventory: &'a Inventory,
+    pub pve: &'a Pve,
+    pub policy: &'a Policy,
+    pub now: Timestamp,
+    /// Counts Refresh calls, and passes the odd unit of a shared budget round.
+    pub turn: u64,
+    /// The caller is a cluster-autoscaler that zeroes its start-up time when it is sent options.
+    pub options_lose_startup_time: bool,
+}
+
+/// Who owns what. Machines belong to a MachineDeployment by ownership, never by its selector.
+pub struct Owners<'a> {
+    sets: HashMap<&'a str, Vec<Arc<MachineSet>>>,
+    deployment_of_set: HashMap<&'a str, &'a Deployment>,
+}
+
+impl<'a> Owners<'a> {
+    pub fn new(inventory: &'a Inventory) -> Self {
+        let by_uid: HashMap<_, _> = inventory.deployments.values().map(|d| (d.meta.uid.as_str(), &**d)).collect();
+        let mut owners = Self { sets: HashMap::new(), deployment_of_set: HashMap::new() };
+        for set in inventory.sets.values() {
+            if let Some(deployment) = set.meta.owner.as_deref().and_then(|uid| by_uid.get(uid)) {
+                owners.sets.entry(&deployment.meta.uid).or_default().push(set.clone());
+                owners.deployment_of_set.insert(&set.meta.uid, deployment);
+            }
+        }
+        owners
+    }
+
+    pub fn sets_of(&self, deployment: &Deployment) -> &[Arc<MachineSet>] {
+        self.sets.get(deployment.meta.uid.as_str()).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn deployment_of(&self, machine: &Machine) -> Option<&'a Deployment> {
+        self.deployment_of_set.get(machine.meta.owner.as_deref()?).copied()
+    }
+
+    pub fn is_recorded(&self, deployment: &Deployment, machine: &Machine) -> bool {
+        let record = deployment.annotations.get(REMOVING);
+        record.is_some_and(|record| super::annotations::items(record).any(|entry| entry == machine.meta.uid))
+    }
+}
+
+/// A node as cluster-autoscaler names it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NodeKey {
+    pub name: String,
+    pub provider_id: String,
+    /// cluster-autoscaler made it up for an instance that has no Node.
+    pub fake: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Snapshot {
+    pub at: Timestamp,
+    /// By name.
+    pub groups: Vec<Group>,
+    /// MachineDeployments of the cluster that are no groups, and why.
+    pub skipped: Vec<(String, String)>,
+    pub pve: Pve,
+    /// The ProxmoxCluster's name.
+    pub infra_cluster: String,
+    pub gate: Gate,
+    pub ledger: Ledger,
+    pub wanted: Wanted,
+    /// Kubernetes has been listed, and everything wanted from PVE has been tried.
+    pub complete: bool,
+    cluster_problems: Vec<Problem>,
+    by_id: HashMap<String, usize>,
+    by_node_name: HashMap<String, usize>,
+    by_provider_id: HashMap<String, usize>,
+}
+
+impl Snapshot {
+    pub fn build(inputs: &Inputs<'_>) -> Self {
+        let Inputs { inventory, pve, policy, now, .. } = *inputs;
+        let owners = Owners::new(inventory);
+        let machines = join(inventory, &policy.cluster);
+        let infra_cluster = infra_cluster(inventory, &policy.cluster);
+        let gate = infra_cluster.map(|cluster| cluster.gate).unwrap_or_default();
+        let ledger = Ledger::build(inputs, gate, &owners, &machines);
+        let samples = Samples::gather(inputs, &machines);
+        let cluster_holds = holds::of_cluster(inputs, &machines);
+        let around = Surroundings { inputs, gate, ledger: &ledger, samples: &samples, cluster_holds: &cluster_holds };
+
+        let mut owned: BTreeMap<Option<&str>, Vec<Joined>> = BTreeMap::new();
+        for joined in &machines {
+            let owner = owners.deployment_of(&joined.machine).map(|deployment| deployment.meta.name.as_str());
+            owned.entry(owner).or_default().push(joined.clone());
+        }
+        let (mut groups, mut skipped) = (Vec::new(), Vec::new());
+        let is_ours = |d: &&Arc<Deployment>| d.cluster == policy.cluster;
+        for deployment in inventory.deployments.values().filter(is_ours) {
+            let name = deployment.meta.name.as_str();
+            match skip_reason(deployment, inputs) {
+                Some(reason) => skipped.push((name.to_owned(), reason)),
+                None => {
+                    let machines = owned.remove(&Some(name)).unwrap_or_default();
+                    groups.push(Group::assess(&around, deployment, owners.sets_of(deployment), machines));
+                }
+            }
+        }
+        if policy.divide_budgets {
+            divide(&mut groups, inputs.turn);
+        }
+
+        let wanted = wanted(&groups, inputs);
+        let mut snapshot = Self {
+            at: now,
+            complete: inventory.is_synced() && pve.has_tried(&wanted),
+            cluster_problems: problems::of_cluster(inputs, &Vec::from_iter(owned.into_values().flatten())),
+            by_node_name: HashMap::with_capacity(machines.len()),
+            by_provider_id: HashMap::with_capacity(machines.len()),
+            by_id: HashMap::new(),
+            pve: pve.clone(),
+            infra_cluster: infra_cluster.map(|cluster| cluster.meta.name.clone()).unwrap_or_default(),
+            groups,
+            skipped,
+            gate,
+            ledger,
+            wanted,
+        };
+        snapshot.index();
+        snapshot
+    }
+
+    fn index(&mut self) {
+        for (index, group) in self.groups.iter().enumerate() {
+            self.by_id.insert(group.id.clone(), index);
+            for node in group.members.iter().filter_map(|member| member.node.as_ref()) {
+                self.by_node_name.insert(node.meta.name.clone(), index);
+                self.by_provider_id.extend(node.provider_id.clone().map(|id| (id, index)));
+            }
+        }
+    }
+
+    pub fn group(&self, id: &str) -> Option<&Group> {
+        self.groups.get(*self.by_id.get(id)?)
+    }
+
+    pub fn group_for_node(&self, name: &str, provider_id: &str) -> Option<&Group> {
+        if let Some(pending) = PendingId::parse(provider_id).or_else(|| PendingId::parse(name)) {
+            return self.group(&format!("MachineDeployment/{}/{}", pending.namespace, pending.group));
+        }
+        self.groups.get(*self.by_node_name.get(name).or_else(|| self.by_provider_id.get(provider_id))?)
+    }
+
+    pub fn problems(&self) -> impl Iterator<Item = &Problem> {
+        self.cluster_problems.iter().chain(self.groups.iter().flat_map(|group| &group.problems))
+    }
+}
+
+fn divide(groups: &mut [Group], turn: u64) {
+    let mut classes: BTreeMap<_, Vec<usize>> = BTreeMap::new();
+    for (index, group) in groups.iter().enumerate() {
+        classes.entry(group.likeness()).or_default().push(index);
+    }
+    for class in Vec::from_iter(classes.into_values()) {
+        let demands: Vec<_> = class.iter().map(|index| (&groups[*index].demand, groups[*index].headroom)).collect();
+        for (index, share) in class.iter().zip(budget::divide(&demands, turn)) {
+            groups[*index].offered = share;
+        }
+    }
+}
+
+fn wanted(groups: &[Group], inputs: &Inputs<'_>) -> Wanted {
+    let mut wanted = Wanted {
+        hosts: groups.iter().flat_map(|group| group.hosts.clone()).collect(),
+        templates: groups.iter().filter_map(|group| group.pve_template.clone()).collect(),
+    };
+    if inputs.policy.read_all_hosts {
+        wanted
+            .hosts
+            .extend(inputs.pve.resources.get().into_iter().flat_map(|resources| resources.hosts.keys().cloned()));
+    }
+    wanted
+}
