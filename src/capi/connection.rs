@@ -1,0 +1,163 @@
+//! The connection to one API server, rebuilt when its kubeconfig changes.
+
+use std::{
+    env,
+    error::Error,
+    fs,
+    path::PathBuf,
+    sync::{Mutex, PoisonError},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, anyhow};
+use futures::AsyncBufRead;
+use http::{Method, Request, header};
+use kube::{
+    Client, Config,
+    config::{KubeConfigOptions, Kubeconfig},
+};
+use serde_json::Value;
+use tokio::{sync::watch, time};
+
+use super::Transport;
+use crate::model::ports::{ApiError, Reply, RequestHook};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
+const FILE_CHECK_INTERVAL: Duration = Duration::from_secs(2);
+
+pub struct Connection {
+    /// Kubeconfig files to merge. With none, the pod's service account is used.
+    files: Vec<PathBuf>,
+    client: watch::Sender<Client>,
+    fingerprint: Mutex<Vec<Vec<u8>>>,
+    on_request: RequestHook,
+}
+
+impl Connection {
+    pub async fn open(kubeconfig: Option<PathBuf>, on_request: RequestHook) -> anyhow::Result<Self> {
+        let files = kubeconfig.map_or_else(default_files, |path| vec![path]);
+        let fingerprint = Mutex::new(fingerprint(&files));
+        let client = watch::Sender::new(connect(&files).await?);
+        Ok(Self { files, client, fingerprint, on_request })
+    }
+
+    /// Fires when the credentials have been replaced.
+    pub fn replaced(&self) -> watch::Receiver<Client> {
+        self.client.subscribe()
+    }
+
+    /// Follows a rotated kubeconfig for ever. One that cannot be used leaves the last good one in place.
+    pub async fn follow_rotation(&self) {
+        loop {
+            time::sleep(FILE_CHECK_INTERVAL).await;
+            let current = fingerprint(&self.files);
+            let known = std::mem::replace(
+                &mut *self.fingerprint.lock().unwrap_or_else(PoisonError::into_inner),
+                current.clone(),
+            );
+            if current != known {
+                match connect(&self.files).await {
+                    Ok(client) => {
+                        tracing::info!("the kubeconfig has changed, reconnecting");
+                        self.client.send_replace(client);
+                    }
+                    Err(error) => tracing::warn!("keeping the previous kubeconfig: {error:#}"),
+                }
+            }
+        }
+    }
+
+    pub async fn stream(&self, path: &str) -> Result<impl AsyncBufRead + use<>, ApiError> {
+        let client = self.client.borrow().clone();
+        self.observed(client.request_stream(request(Method::GET, path, None)?)).await
+    }
+
+    async fn observed<T>(&self, call: impl Future<Output = kube::Result<T>>) -> Result<T, ApiError> {
+        let started = Instant::now();
+        let result = match time::timeout(REQUEST_TIMEOUT, call).await {
+            Ok(result) => result.map_err(convert),
+            Err(_) => Err(ApiError::Unknown(format!("the API server did not answer in {REQUEST_TIMEOUT:?}"))),
+        };
+        (self.on_request)(started.elapsed(), result.is_ok());
+        result
+    }
+}
+
+impl Transport for Connection {
+    fn send(&self, method: Method, path: String, body: Option<Value>) -> Reply<'_, String> {
+        let client = self.client.borrow().clone();
+        Box::pin(async move { self.observed(client.request_text(request(method, &path, body)?)).await })
+    }
+}
+
+fn request(method: Method, path: &str, body: Option<Value>) -> Result<Request<Vec<u8>>, ApiError> {
+    let content_type = if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
+    let body = body.map(|body| body.to_string().into_bytes()).unwrap_or_default();
+    let request = Request::builder().method(method).uri(path).header(header::CONTENT_TYPE, content_type).body(body);
+    request.map_err(|error| ApiError::Rejected(error.to_string()))
+}
+
+fn convert(error: kube::Error) -> ApiError {
+    match error {
+        kube::Error::Api(status) => ApiError::from_status(status.code, &status.message),
+        // A credential plugin's error can quote its output.
+        kube::Error::Auth(_) => ApiError::Rejected("the kubeconfig's credentials cannot be loaded".to_owned()),
+        other => {
+            let cause = std::iter::successors(Some(&other as &dyn Error), |error| (*error).source()).last();
+            ApiError::Unknown(format!("the API server cannot be reached: {}", cause.unwrap_or(&other)))
+        }
+    }
+}
+
+fn default_files() -> Vec<PathBuf> {
+    let listed = env::var_os("KUBECONFIG").filter(|paths| !paths.is_empty());
+    let files: Vec<PathBuf> = match &listed {
+        Some(paths) => env::split_paths(paths).collect(),
+        None => Vec::from_iter(env::home_dir().map(|home| home.join(".kube/config"))),
+    };
+    let present: Vec<PathBuf> = files.iter().filter(|file| file.exists()).cloned().collect();
+    // A KUBECONFIG that names nothing is an error, not a reason to use other credentials.
+    if present.is_empty() && listed.is_some() { files } else { present }
+}
+
+/// The kubeconfigs' contents, and those of the certificate files that they name.
+fn fingerprint(files: &[PathBuf]) -> Vec<Vec<u8>> {
+    let mut paths = files.to_vec();
+    for config in files.iter().filter_map(|file| Kubeconfig::read_from(file).ok()) {
+        let users = config.auth_infos.into_iter().filter_map(|user| user.auth_info);
+        let authorities = config.clusters.into_iter().filter_map(|cluster| cluster.cluster?.certificate_authority);
+        paths.extend(
+            users
+                .flat_map(|user| [user.client_certificate, user.client_key])
+                .flatten()
+                .chain(authorities)
+                .map(PathBuf::from),
+        );
+    }
+    paths.iter().map(|path| fs::read(path).unwrap_or_default()).collect()
+}
+
+async fn connect(files: &[PathBuf]) -> anyhow::Result<Client> {
+    let mut config = match files.first() {
+        None => {
+            Config::incluster().map_err(|_| anyhow!("no kubeconfig was found, and this is no pod; set --kubeconfig"))?
+        }
+        Some(first) => {
+            let mut merged = Kubeconfig::default();
+            for file in files {
+                fs::File::open(file).with_context(|| format!("cannot open the kubeconfig {}", file.display()))?;
+                // The parser's own message quotes the file, which holds secrets.
+                let invalid = |_| anyhow!("{} is not a valid kubeconfig; try it with kubectl", file.display());
+                merged = Kubeconfig::read_from(file).and_then(|config| merged.merge(config)).map_err(invalid)?;
+            }
+            let config = Config::from_custom_kubeconfig(merged, &KubeConfigOptions::default()).await;
+            config.map_err(|error| anyhow!("the kubeconfig {} cannot be used: {error}", first.display()))?
+        }
+    };
+    // kube would repeat a write for minutes. Ours are looked up instead.
+    config.default_retry = false;
+    config.connect_timeout = Some(CONNECT_TIMEOUT);
+    config.read_timeout = None;
+    Client::try_from(config).map_err(|error| anyhow!("cannot set up the Kubernetes client: {}", convert(error)))
+}

@@ -1,0 +1,169 @@
+//! Turns objects of any supported version into model types. It never fails: a fault is noted on the object.
+
+mod bootstrap;
+mod capmox;
+mod cappx;
+mod cluster_api;
+
+use std::{
+    cell::OnceCell,
+    collections::HashSet,
+    hash::Hash,
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use serde_json::Value;
+
+use super::fields::Fields;
+use crate::model::{
+    inventory::{Kind, Object},
+    node_template::HOSTNAME,
+    objects::{Claim, InfraCluster, Labels, Meta, Node, Pool, PoolRef, Taint, Vm, VmSpec, VmTemplate},
+};
+
+pub const DEPLOYMENT_LABEL: &str = "cluster.x-k8s.io/deployment-name";
+
+/// How one infrastructure provider's objects are read.
+struct Provider {
+    /// Takes the machine's spec, and the metadata beside it.
+    spec: fn(Fields<'_>, Fields<'_>) -> VmSpec,
+    /// Fills in everything but the metadata and the spec.
+    vm: fn(Fields<'_>) -> Vm,
+    cluster: fn(Fields<'_>) -> InfraCluster,
+}
+
+/// The two providers use the same group and kinds, and differ only by version.
+fn provider(object: Fields<'_>) -> &'static Provider {
+    if object.str("apiVersion").is_some_and(|version| version.ends_with("/v1beta1")) {
+        &cappx::PROVIDER
+    } else {
+        &capmox::PROVIDER
+    }
+}
+
+/// Keeps one copy of values that thousands of objects have in common.
+struct Shared<T>(Mutex<HashSet<Arc<T>>>);
+
+impl<T> Default for Shared<T> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<T: Eq + Hash> Shared<T> {
+    fn get(&self, value: T) -> Arc<T> {
+        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(shared) = known.get(&value) {
+            return shared.clone();
+        }
+        if known.len() == known.capacity() {
+            known.retain(|shared| Arc::strong_count(shared) > 1);
+        }
+        let shared = Arc::new(value);
+        known.insert(shared.clone());
+        shared
+    }
+}
+
+#[derive(Default)]
+pub struct Parser {
+    specs: Shared<VmSpec>,
+    maps: Shared<Labels>,
+}
+
+impl Parser {
+    pub fn parse(&self, kind: Kind, value: &Value) -> Object {
+        let fault = OnceCell::new();
+        let object = Fields::new(value, &fault);
+        // The metadata is read last, so that it carries any fault found in the rest.
+        macro_rules! with_meta {
+            ($variant:ident, $body:expr) => {{
+                let mut parsed = $body;
+                parsed.meta = Meta { unreadable: fault.get().cloned(), ..meta(kind, object) };
+                Object::$variant(Arc::new(parsed))
+            }};
+        }
+        match kind {
+            Kind::Cluster => with_meta!(Cluster, cluster_api::cluster(object)),
+            Kind::Deployment => with_meta!(Deployment, cluster_api::deployment(object)),
+            Kind::MachineSet => with_meta!(MachineSet, cluster_api::machine_set(object)),
+            Kind::Machine => with_meta!(Machine, cluster_api::machine(object)),
+            Kind::InfraCluster => with_meta!(InfraCluster, (provider(object).cluster)(object)),
+            Kind::VmTemplate => {
+                let spec =
+                    (provider(object).spec)(object.at("spec.template.spec"), object.at("spec.template.metadata"));
+                with_meta!(VmTemplate, VmTemplate { spec, meta: Meta::default() })
+            }
+            Kind::Vm => {
+                let spec = self.specs.get((provider(object).spec)(object.at("spec"), object.at("metadata")));
+                with_meta!(Vm, Vm { spec, ..(provider(object).vm)(object) })
+            }
+            Kind::Node => with_meta!(Node, self.node(object)),
+            Kind::Bootstrap => with_meta!(Bootstrap, bootstrap::kubeadm(object)),
+            Kind::Pool => with_meta!(Pool, pool(object)),
+            Kind::GlobalPool => with_meta!(GlobalPool, pool(object)),
+            Kind::Claim => with_meta!(Claim, claim(object)),
+        }
+    }
+
+    fn node(&self, node: Fields<'_>) -> Node {
+        let tainted = |key: &str| node.items("spec.taints").any(|taint| taint.str("key") == Some(key));
+        let mut labels = node.map("metadata.labels");
+        labels.remove(HOSTNAME);
+        Node {
+            meta: Meta::default(),
+            provider_id: node.string("spec.providerID"),
+            system_uuid: node.str("status.nodeInfo.systemUUID").map(str::to_ascii_lowercase),
+            ready: node.condition("Ready").is_some_and(|ready| ready.str("status") == Some("True")),
+            awaits_capi: tainted("node.cluster.x-k8s.io/uninitialized"),
+            awaits_ccm: tainted("node.cloudprovider.kubernetes.io/uninitialized"),
+            labels: self.maps.get(labels),
+            capacity: self.maps.get(node.map("status.capacity")),
+            allocatable: self.maps.get(node.map("status.allocatable")),
+        }
+    }
+}
+
+fn meta(kind: Kind, object: Fields<'_>) -> Meta {
+    let meta = object.at("metadata");
+    let owners = || meta.items("ownerReferences");
+    let written = matches!(kind, Kind::Deployment | Kind::Machine);
+    Meta {
+        name: meta.text("name"),
+        uid: meta.text("uid"),
+        resource_version: if written { meta.text("resourceVersion") } else { String::new() },
+        created: meta.time("creationTimestamp").unwrap_or_default(),
+        deleting: meta.has("deletionTimestamp"),
+        owner: owners()
+            .find(|owner| owner.flag("controller"))
+            .or_else(|| owners().next())
+            .and_then(|owner| owner.string("uid")),
+        unreadable: None,
+    }
+}
+
+fn pool(pool: Fields<'_>) -> Pool {
+    Pool {
+        meta: Meta::default(),
+        counts: pool.int("status.ipAddresses.total").zip(pool.int("status.ipAddresses.free")),
+    }
+}
+
+fn claim(claim: Fields<'_>) -> Claim {
+    let bound = claim.str("status.addressRef.name").is_some();
+    Claim { meta: Meta::default(), bound_to: pool_ref(claim.at("spec.poolRef")).filter(|_| bound) }
+}
+
+/// Pools of other IPAM providers cannot be counted, and are left out.
+fn pool_ref(reference: Fields<'_>) -> Option<PoolRef> {
+    let global = match reference.str("kind")? {
+        "InClusterIPPool" => false,
+        "GlobalInClusterIPPool" => true,
+        _ => return None,
+    };
+    Some(PoolRef { name: reference.string("name")?, global })
+}
+
+fn taint(taint: Fields<'_>) -> Option<Taint> {
+    Some(Taint { key: taint.string("key")?, value: taint.text("value"), effect: taint.string("effect")? })
+}

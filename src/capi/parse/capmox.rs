@@ -1,0 +1,134 @@
+//! CAPMOX, v1alpha1 and v1alpha2.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Fields, Provider, pool_ref};
+use crate::model::{
+    gate::Gate,
+    objects::{
+        Failure, FailureCode, HostChoice, InfraCluster, Meta, Nic, PoolRef, Source, TagMatch, TemplateId, Vm, VmSpec,
+    },
+    units::Bytes,
+};
+
+pub const PROVIDER: Provider = Provider { spec, vm, cluster };
+
+fn spec(spec: Fields<'_>, _metadata: Fields<'_>) -> VmSpec {
+    let hosts = match (spec.string("target"), spec.strings("allowedNodes")) {
+        (Some(target), _) => HostChoice::Target(target),
+        (None, allowed) if allowed.is_empty() => HostChoice::Inherited,
+        (None, allowed) => HostChoice::Allowed(allowed),
+    };
+    let default = Some(spec.at("network.default")).filter(|nic| nic.has(""));
+    let devices = || {
+        default.into_iter().chain(spec.items("network.additionalDevices")).chain(spec.items("network.networkDevices"))
+    };
+    let pools = |nic: Fields<'_>| -> Vec<PoolRef> {
+        [nic.at("ipv4PoolRef"), nic.at("ipv6PoolRef")]
+            .into_iter()
+            .chain(nic.items("ipPoolRef"))
+            .filter_map(pool_ref)
+            .collect()
+    };
+    // In v1alpha1 the default NIC's own pool replaces the cluster's. In v1alpha2 it comes on top.
+    let keeps_cluster_pool = |family| default.is_none_or(|nic| !nic.has(family));
+    let nic = |nic: Fields<'_>| Some(Nic { bridge: nic.string("bridge")?, vlan: nic.positive("vlan"), trunks: false });
+    let boot_size = spec.positive("disks.bootVolume.sizeGb").map(|size| Bytes::gib(size.into()));
+    VmSpec {
+        sockets: spec.positive("numSockets"),
+        cores: spec.positive("numCores"),
+        memory: spec.positive("memoryMiB").map(|size| Bytes::mib(size.into())),
+        boot_disk: spec.string("disks.bootVolume.disk").zip(boot_size),
+        source: source(spec),
+        hosts,
+        linked: spec.has("full") && !spec.flag("full"),
+        storage: spec.string("storage"),
+        nics: devices().filter_map(nic).collect(),
+        pools: devices().flat_map(pools).collect(),
+        cluster_pools: ["ipv4PoolRef", "ipv6PoolRef"].map(keeps_cluster_pool),
+        zone: spec.string("network.zone").filter(|zone| zone != "default"),
+        vmid_range: spec
+            .positive("vmIDRange.start")
+            .zip(spec.positive("vmIDRange.end"))
+            .map(|(start, end)| start..=end),
+    }
+}
+
+fn source(spec: Fields<'_>) -> Source {
+    if let Some((host, vmid)) = spec.string("sourceNode").zip(spec.count("templateID")) {
+        return Source::Template(TemplateId { host, vmid });
+    }
+    let tags: BTreeSet<_> = spec.strings("templateSelector.matchTags").iter().map(|tag| tag.to_lowercase()).collect();
+    if tags.is_empty() {
+        spec.fault("it has neither sourceNode and templateID nor a templateSelector".to_owned());
+    }
+    let rule = match spec.str("templateSelector.matchPolicy") {
+        Some("uniqueSubset") => TagMatch::UniqueSubset,
+        Some("bestSubset") => TagMatch::BestSubset,
+        _ => TagMatch::Exact,
+    };
+    Source::Tagged(tags.into_iter().collect(), rule)
+}
+
+fn vm(vm: Fields<'_>) -> Vm {
+    let condition = vm.condition("VirtualMachineProvisioned").or_else(|| vm.condition("VMProvisioned"));
+    let condition = condition.filter(|condition| condition.str("status") == Some("False"));
+    let reason = condition.and_then(|condition| condition.str("reason")).unwrap_or_default();
+    let message = || condition.and_then(|condition| condition.string("message")).unwrap_or_else(|| reason.to_owned());
+    // A failed task is not formally the end, but from v0.8.1 nothing recovers from it.
+    let ended = matches!(reason, "VMProvisionFailed" | "TaskFailed") && vm.condition("VMProvisioned").is_none();
+    Vm {
+        // -1 also means that there is none.
+        vmid: vm.int("spec.virtualMachineID").and_then(|vmid| u32::try_from(vmid).ok()).filter(|vmid| *vmid > 0),
+        host: vm.string("status.proxmoxNode"),
+        provider_id: vm.string("spec.providerID"),
+        provisioned: vm.flag("status.ready") || vm.flag("status.initialization.provisioned"),
+        failure: failure_fields(vm).or_else(|| ended.then(|| classify("", &message()))),
+        error: matches!(reason, "CloningFailed" | "TaskFailure" | "VMProvisionFailed").then(message),
+        ..Vm::default()
+    }
+}
+
+/// The failure fields of the v1beta1 contract.
+pub fn failure_fields(object: Fields<'_>) -> Option<Failure> {
+    let (reason, message) = (object.str("status.failureReason"), object.str("status.failureMessage"));
+    Some(classify(reason.unwrap_or_default(), message.or(reason)?))
+}
+
+/// From v0.8 only the message tells the causes apart.
+fn classify(reason: &str, message: &str) -> Failure {
+    let says = |phrase: &str| message.contains(phrase);
+    let code = match reason {
+        _ if says("No free vmid") => FailureCode::NoFreeVmid,
+        _ if reason == "InsufficientResources" || says("cannot reserve") => FailureCode::InsufficientMemory,
+        _ if reason == "VMTemplateNotFound" || says("VM template not found") => FailureCode::TemplateNotFound,
+        _ if reason == "BootstrapFailed" || says("cloud-init failed") => FailureCode::BootstrapFailed,
+        // CAPMOX's own spelling.
+        _ if reason == "UnkownMachine" || says("expected VM name to match") => FailureCode::VmidConflict,
+        _ => FailureCode::Other,
+    };
+    // CAPMOX's text would carry the other guest's name to cluster-autoscaler and into Events.
+    let message = if code == FailureCode::VmidConflict { "its VMID belongs to another guest" } else { message };
+    Failure { code, message: message.to_owned() }
+}
+
+fn cluster(cluster: Fields<'_>) -> InfraCluster {
+    let name = cluster.text("metadata.name");
+    let pools = |config: Fields<'_>, prefix: &str| {
+        [("ipv4Config", "v4"), ("ipv6Config", "v6")]
+            .map(|(field, family)| config.has(field).then(|| format!("{prefix}-{family}-icip")))
+    };
+    let mut by_zone = BTreeMap::from([(None, pools(cluster.at("spec"), &name))]);
+    for config in cluster.items("spec.zoneConfig") {
+        let zone = config.text("zone");
+        by_zone.insert(Some(zone.clone()), pools(config, &format!("{name}-{zone}")));
+    }
+    InfraCluster {
+        meta: Meta::default(),
+        allowed_hosts: cluster.strings("spec.allowedNodes"),
+        gate: Gate::Configured {
+            adjustment: cluster.count("spec.schedulerHints.memoryAdjustment").unwrap_or(100).into(),
+        },
+        pools: by_zone,
+    }
+}

@@ -1,0 +1,115 @@
+//! Cluster API's own kinds, v1beta1 and v1beta2. Where a field moved, both places are tried.
+
+use serde_json::Value;
+
+use super::{DEPLOYMENT_LABEL, Fields, capmox, taint};
+use crate::model::{
+    annotations::DELETE_MACHINE,
+    objects::{Blueprint, Cluster, Deployment, Machine, MachineSet, Manager, Mark, Meta},
+};
+
+fn is_paused(object: Fields<'_>) -> bool {
+    object.flag("spec.paused") || object.entry("metadata.annotations", "cluster.x-k8s.io/paused").is_some()
+}
+
+fn deployment_label(object: Fields<'_>) -> Option<String> {
+    object.entry("metadata.labels", DEPLOYMENT_LABEL).map(String::from)
+}
+
+pub fn cluster(cluster: Fields<'_>) -> Cluster {
+    let entries = cluster.items("spec.topology.workers.machineDeployments");
+    Cluster {
+        meta: Meta::default(),
+        paused: is_paused(cluster),
+        infra_cluster: cluster.string("spec.infrastructureRef.name"),
+        fixed_replicas: entries.filter(|entry| entry.has("replicas")).map(|entry| entry.text("name")).collect(),
+    }
+}
+
+fn blueprint(owner: Fields<'_>) -> Blueprint {
+    let spec = owner.at("spec.template.spec");
+    Blueprint {
+        infra_kind: spec.text("infrastructureRef.kind"),
+        infra_template: spec.text("infrastructureRef.name"),
+        bootstrap_kind: spec.text("bootstrap.configRef.kind"),
+        bootstrap_template: spec.text("bootstrap.configRef.name"),
+        bootstrap_secret: spec.text("bootstrap.dataSecretName"),
+        version: spec.text("version"),
+        failure_domain: spec.text("failureDomain"),
+    }
+}
+
+pub fn deployment(deployment: Fields<'_>) -> Deployment {
+    let replicas = deployment.count("spec.replicas").unwrap_or_else(|| {
+        deployment.fault("spec.replicas is not set".to_owned());
+        0
+    });
+    let mut annotations = deployment.map("metadata.annotations");
+    annotations.retain(|key, _| {
+        !["kubectl.kubernetes.io/last-applied-configuration", "cluster.x-k8s.io/conversion-data"]
+            .contains(&key.as_str())
+    });
+    let owns_replicas = |entry: &Fields<'_>| !entry.value()["fieldsV1"]["f:spec"]["f:replicas"].is_null();
+    let manager =
+        |entry: Fields<'_>| Manager { name: entry.text("manager"), applies: entry.str("operation") == Some("Apply") };
+    Deployment {
+        meta: Meta::default(),
+        generation: deployment.int("metadata.generation").unwrap_or(0),
+        cluster: deployment.text("spec.clusterName"),
+        labels: deployment.map("metadata.labels"),
+        annotations,
+        replicas,
+        paused: is_paused(deployment),
+        blueprint: blueprint(deployment),
+        machine_labels: deployment.map("spec.template.metadata.labels"),
+        machine_taints: deployment.items("spec.template.spec.taints").filter_map(taint).collect(),
+        rollout_after: deployment.time("spec.rollout.after").or_else(|| deployment.time("spec.rolloutAfter")),
+        surge: surge(deployment, replicas),
+        topology_name: deployment
+            .entry("metadata.labels", "topology.cluster.x-k8s.io/deployment-name")
+            .map(String::from),
+        replica_managers: deployment.items("metadata.managedFields").filter(owns_replicas).map(manager).collect(),
+        resets: Vec::new(),
+    }
+}
+
+fn surge(deployment: Fields<'_>, replicas: u32) -> u32 {
+    let strategy =
+        deployment.at(if deployment.has("spec.rollout.strategy") { "spec.rollout.strategy" } else { "spec.strategy" });
+    if strategy.str("type") == Some("OnDelete") {
+        return 0;
+    }
+    let count = |value: &Value| match value.as_str() {
+        Some(share) => u32::try_from(
+            (u64::from(share.strip_suffix('%')?.parse::<u32>().ok()?) * u64::from(replicas)).div_ceil(100),
+        )
+        .ok(),
+        None => u32::try_from(value.as_u64()?).ok(),
+    };
+    strategy.read("rollingUpdate.maxSurge", "a number or a percentage", count).unwrap_or(1)
+}
+
+pub fn machine_set(set: Fields<'_>) -> MachineSet {
+    MachineSet {
+        meta: Meta::default(),
+        replicas: set.count("spec.replicas").unwrap_or(0),
+        observed_replicas: set.count("status.replicas").unwrap_or(0),
+        observed: set.int("status.observedGeneration") >= set.int("metadata.generation"),
+        blueprint: blueprint(set),
+        deployment_label: deployment_label(set),
+    }
+}
+
+pub fn machine(machine: Fields<'_>) -> Machine {
+    Machine {
+        meta: Meta::default(),
+        cluster: machine.text("spec.clusterName"),
+        vm: machine.text("spec.infrastructureRef.name"),
+        provider_id: machine.string("spec.providerID"),
+        node_ref: machine.string("status.nodeRef.name"),
+        mark: machine.entry("metadata.annotations", DELETE_MACHINE).map(Mark::parse),
+        control_plane: machine.entry("metadata.labels", "cluster.x-k8s.io/control-plane").is_some(),
+        deployment_label: deployment_label(machine),
+        failure: capmox::failure_fields(machine),
+    }
+}

@@ -1,0 +1,77 @@
+//! Where each kind lives in the Kubernetes API, and the rights that we need on it.
+
+use crate::model::inventory::Kind;
+
+pub struct Resource {
+    pub group: &'static str,
+    pub plural: &'static str,
+    /// The versions that we can read, the preferred one first.
+    pub versions: &'static [&'static str],
+    pub namespaced: bool,
+    /// Beyond `list` and `watch`.
+    verbs: &'static [&'static str],
+}
+
+const CAPI: &[&str] = &["v1beta2", "v1beta1"];
+/// CAPMOX's two, then CAPPX's.
+const PROXMOX: &[&str] = &["v1alpha2", "v1alpha1", "v1beta1"];
+
+impl Resource {
+    pub fn of(kind: Kind) -> Self {
+        let (core, infra, ipam) = ("cluster.x-k8s.io", "infrastructure.cluster.x-k8s.io", "ipam.cluster.x-k8s.io");
+        let (group, plural, versions, verbs): (_, _, &[&str], &[&str]) = match kind {
+            Kind::Cluster => (core, "clusters", CAPI, &["get"]),
+            Kind::Deployment => (core, "machinedeployments", CAPI, &["get", "patch"]),
+            Kind::MachineSet => (core, "machinesets", CAPI, &[]),
+            Kind::Machine => (core, "machines", CAPI, &["patch", "delete"]),
+            Kind::InfraCluster => (infra, "proxmoxclusters", PROXMOX, &[]),
+            Kind::VmTemplate => (infra, "proxmoxmachinetemplates", PROXMOX, &[]),
+            Kind::Vm => (infra, "proxmoxmachines", PROXMOX, &["get"]),
+            Kind::Node => ("", "nodes", &["v1"], &["get"]),
+            Kind::Bootstrap => ("bootstrap.cluster.x-k8s.io", "kubeadmconfigtemplates", CAPI, &[]),
+            Kind::Pool => (ipam, "inclusterippools", &["v1alpha2"], &[]),
+            Kind::GlobalPool => (ipam, "globalinclusterippools", &["v1alpha2"], &[]),
+            Kind::Claim => (ipam, "ipaddressclaims", CAPI, &[]),
+        };
+        Self { group, plural, versions, verbs, namespaced: !matches!(kind, Kind::Node | Kind::GlobalPool) }
+    }
+
+    pub fn root(&self, version: &str) -> String {
+        if self.group.is_empty() { format!("/api/{version}") } else { format!("/apis/{}/{version}", self.group) }
+    }
+}
+
+/// One verb on one resource.
+#[derive(Clone, Copy, Debug)]
+pub struct Need {
+    pub kind: Kind,
+    pub group: &'static str,
+    pub plural: &'static str,
+    pub verb: &'static str,
+    pub namespaced: bool,
+    pub optional: bool,
+}
+
+impl Need {
+    pub fn writes(&self) -> bool {
+        !matches!(self.verb, "get" | "list" | "watch")
+    }
+}
+
+/// Every right that the provider uses, except on cluster-wide IP pools, which few installations have.
+pub fn needs() -> Vec<Need> {
+    let of_kind = |kind: Kind| {
+        let Resource { group, plural, verbs, namespaced, .. } = Resource::of(kind);
+        let verbs = ["list", "watch"].iter().chain(verbs);
+        verbs.map(move |verb| Need { kind, group, plural, verb, namespaced, optional: kind.is_optional() })
+    };
+    let events = Need {
+        kind: Kind::Deployment,
+        group: "events.k8s.io",
+        plural: "events",
+        verb: "create",
+        namespaced: true,
+        optional: true,
+    };
+    Kind::ALL.iter().copied().filter(|kind| *kind != Kind::GlobalPool).flat_map(of_kind).chain([events]).collect()
+}

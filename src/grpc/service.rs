@@ -1,0 +1,206 @@
+//! The handlers. They validate, look up and convert; reads never leave the snapshot.
+
+use std::sync::Arc;
+
+use tonic::{Request, Response, Status};
+
+use super::{
+    proto::{self as pb, cloud_provider_server::CloudProvider},
+    wire,
+};
+use crate::{
+    model::{annotations::Options, group::Group, plan::removal, price, snapshot::Snapshot},
+    scaler::{Cache, WriteError, Writer},
+};
+
+/// The same as the built-in `clusterapi` provider's, so that labelled Nodes need no change.
+const GPU_LABEL: &str = "cluster-api/accelerator";
+
+type Answer<T> = Result<Response<T>, Status>;
+
+pub struct Provider {
+    pub cache: Arc<Cache>,
+    pub writer: Arc<Writer>,
+    /// Told of each scan. Only the active replica has any.
+    pub on_refresh: Box<dyn Fn() + Send + Sync>,
+}
+
+impl Provider {
+    /// An empty answer before the first sync would make cluster-autoscaler forget its groups.
+    fn snapshot(&self) -> Result<Arc<Snapshot>, Status> {
+        self.cache
+            .is_ready()
+            .then(|| self.cache.snapshot())
+            .ok_or_else(|| Status::unavailable("the provider is still starting"))
+    }
+
+    fn with_group<T>(&self, id: &str, answer: impl FnOnce(&Group) -> Result<T, Status>) -> Result<T, Status> {
+        answer(self.snapshot()?.group(id).ok_or_else(|| wire::status(WriteError::UnknownGroup(id.to_owned())))?)
+    }
+}
+
+#[tonic::async_trait]
+impl CloudProvider for Provider {
+    async fn refresh(&self, _: Request<pb::RefreshRequest>) -> Answer<pb::RefreshResponse> {
+        self.snapshot()?;
+        let cache = self.cache.clone();
+        let snapshot = tokio::task::spawn_blocking(move || cache.next_turn()).await;
+        self.writer.tidy(&*snapshot.map_err(|error| Status::internal(error.to_string()))?);
+        (self.on_refresh)();
+        Ok(Response::new(pb::RefreshResponse {}))
+    }
+
+    /// Sent when cluster-autoscaler exits. Its successor still needs us.
+    async fn cleanup(&self, _: Request<pb::CleanupRequest>) -> Answer<pb::CleanupResponse> {
+        Ok(Response::new(pb::CleanupResponse {}))
+    }
+
+    async fn node_groups(&self, _: Request<pb::NodeGroupsRequest>) -> Answer<pb::NodeGroupsResponse> {
+        Ok(Response::new(pb::NodeGroupsResponse {
+            node_groups: self.snapshot()?.groups.iter().map(wire::group).collect(),
+        }))
+    }
+
+    async fn node_group_for_node(
+        &self,
+        request: Request<pb::NodeGroupForNodeRequest>,
+    ) -> Answer<pb::NodeGroupForNodeResponse> {
+        let node = request.into_inner().node.unwrap_or_default();
+        let group = self.snapshot()?.group_for_node(&node.name, &node.provider_id).map(wire::group);
+        Ok(Response::new(pb::NodeGroupForNodeResponse { node_group: Some(group.unwrap_or_default()) }))
+    }
+
+    async fn node_group_target_size(
+        &self,
+        request: Request<pb::NodeGroupTargetSizeRequest>,
+    ) -> Answer<pb::NodeGroupTargetSizeResponse> {
+        let target_size = self.with_group(&request.get_ref().id, |group| Ok(wire::size(group.target())))?;
+        Ok(Response::new(pb::NodeGroupTargetSizeResponse { target_size }))
+    }
+
+    async fn node_group_nodes(
+        &self,
+        request: Request<pb::NodeGroupNodesRequest>,
+    ) -> Answer<pb::NodeGroupNodesResponse> {
+        let instances = self.with_group(&request.get_ref().id, |group| {
+            Ok(group.roster.instances.iter().map(wire::instance).collect())
+        })?;
+        Ok(Response::new(pb::NodeGroupNodesResponse { instances }))
+    }
+
+    async fn node_group_template_node_info(
+        &self,
+        request: Request<pb::NodeGroupTemplateNodeInfoRequest>,
+    ) -> Answer<pb::NodeGroupTemplateNodeInfoResponse> {
+        let node = self.with_group(&request.get_ref().id, |group| {
+            // An empty reply crashes cluster-autoscaler, and before 1.33.1 any other code aborts its loop.
+            let unknown =
+                || Status::unimplemented(format!("the size of the machines of {} is not known yet", group.name()));
+            group.node_template.as_ref().map(wire::template).ok_or_else(unknown)
+        })?;
+        Ok(Response::new(pb::NodeGroupTemplateNodeInfoResponse { node_info: node.clone(), node_bytes: node }))
+    }
+
+    async fn node_group_get_options(
+        &self,
+        request: Request<pb::NodeGroupAutoscalingOptionsRequest>,
+    ) -> Answer<pb::NodeGroupAutoscalingOptionsResponse> {
+        let pb::NodeGroupAutoscalingOptionsRequest { id, defaults } = request.into_inner();
+        let ours = self.with_group(&id, |group| Ok(group.settings.options))?;
+        let options = defaults.filter(|_| ours != Options::default()).map(|defaults| {
+            // Only 1.35 and later leave the old form out.
+            if defaults.max_node_provision_time.is_none() && defaults.max_node_provision_duration.is_some() {
+                self.cache.note_options_lose_startup_time();
+            }
+            wire::options(&ours, &defaults)
+        });
+        Ok(Response::new(pb::NodeGroupAutoscalingOptionsResponse { node_group_autoscaling_options: options }))
+    }
+
+    async fn node_group_increase_size(
+        &self,
+        request: Request<pb::NodeGroupIncreaseSizeRequest>,
+    ) -> Answer<pb::NodeGroupIncreaseSizeResponse> {
+        let pb::NodeGroupIncreaseSizeRequest { id, delta } = request.into_inner();
+        let replicas = self.with_group(&id, |group| Ok(wire::size(group.deployment.replicas)))?;
+        if delta <= 0 || replicas.checked_add(delta).is_none() {
+            return Err(Status::invalid_argument(format!(
+                "delta is {delta}, but must be above zero and keep the size within 32 bits"
+            )));
+        }
+        self.writer.increase(id, delta.unsigned_abs()).await.map_err(wire::status)?;
+        Ok(Response::new(pb::NodeGroupIncreaseSizeResponse {}))
+    }
+
+    async fn node_group_delete_nodes(
+        &self,
+        request: Request<pb::NodeGroupDeleteNodesRequest>,
+    ) -> Answer<pb::NodeGroupDeleteNodesResponse> {
+        let pb::NodeGroupDeleteNodesRequest { id, nodes } = request.into_inner();
+        self.with_group(&id, |_| Ok(()))?;
+        if nodes.iter().any(|node| node.name.is_empty() && node.provider_id.is_empty()) {
+            return Err(Status::invalid_argument("each node needs a name or a providerID"));
+        }
+        let nodes = removal::Request::Nodes(nodes.into_iter().map(wire::node_key).collect());
+        self.writer.remove(id, nodes).await.map_err(wire::status)?;
+        Ok(Response::new(pb::NodeGroupDeleteNodesResponse {}))
+    }
+
+    async fn node_group_decrease_target_size(
+        &self,
+        request: Request<pb::NodeGroupDecreaseTargetSizeRequest>,
+    ) -> Answer<pb::NodeGroupDecreaseTargetSizeResponse> {
+        let pb::NodeGroupDecreaseTargetSizeRequest { id, delta } = request.into_inner();
+        self.with_group(&id, |_| Ok(()))?;
+        if delta >= 0 || delta == i32::MIN {
+            return Err(Status::invalid_argument(format!(
+                "delta is {delta}, but must be below zero and above {}",
+                i32::MIN
+            )));
+        }
+        self.writer.remove(id, removal::Request::Unjoined(delta.unsigned_abs())).await.map_err(wire::status)?;
+        Ok(Response::new(pb::NodeGroupDecreaseTargetSizeResponse {}))
+    }
+
+    async fn pricing_node_price(
+        &self,
+        request: Request<pb::PricingNodePriceRequest>,
+    ) -> Answer<pb::PricingNodePriceResponse> {
+        let (request, snapshot) = (request.into_inner(), self.snapshot()?);
+        let node = request.node.unwrap_or_default();
+        let group = price::group_of_simulated(&snapshot, &node.name)
+            .or_else(|| snapshot.group_for_node(&node.name, &node.provider_id));
+        let group = group.ok_or_else(|| Status::not_found(format!("node {:?} is in no node group", node.name)))?;
+        let hours =
+            wire::hours([request.start_timestamp, request.end_timestamp], [request.start_time, request.end_time]);
+        Ok(Response::new(pb::PricingNodePriceResponse {
+            price: hours * price::node_per_hour(&snapshot, &self.cache.policy, group),
+        }))
+    }
+
+    async fn pricing_pod_price(
+        &self,
+        request: Request<pb::PricingPodPriceRequest>,
+    ) -> Answer<pb::PricingPodPriceResponse> {
+        let request = request.get_ref();
+        let hours =
+            wire::hours([request.start_timestamp, request.end_timestamp], [request.start_time, request.end_time]);
+        Ok(Response::new(pb::PricingPodPriceResponse { price: hours * price::POD_PER_HOUR }))
+    }
+
+    async fn gpu_label(&self, _: Request<pb::GpuLabelRequest>) -> Answer<pb::GpuLabelResponse> {
+        Ok(Response::new(pb::GpuLabelResponse { label: GPU_LABEL.to_owned() }))
+    }
+
+    /// cluster-autoscaler keeps the first answer for good, and uses it only to label its metrics.
+    async fn get_available_gpu_types(
+        &self,
+        _: Request<pb::GetAvailableGpuTypesRequest>,
+    ) -> Answer<pb::GetAvailableGpuTypesResponse> {
+        let snapshot = self.cache.snapshot();
+        let types = snapshot.groups.iter().filter_map(|group| group.node_template.as_ref()?.labels.get(GPU_LABEL));
+        Ok(Response::new(pb::GetAvailableGpuTypesResponse {
+            gpu_types: types.map(|name| (name.clone(), Default::default())).collect(),
+        }))
+    }
+}

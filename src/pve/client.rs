@@ -1,0 +1,183 @@
+//! GET requests to PVE, with failover between endpoints and errors that say why.
+
+use std::{
+    error::Error,
+    sync::{
+        Arc, Mutex, PoisonError,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+use http::{HeaderMap, HeaderValue, header::AUTHORIZATION};
+use hyper::ext::ReasonPhrase;
+use secrecy::ExposeSecret;
+
+use super::{Access, Endpoint, access::Credentials, tls};
+use crate::model::{
+    ports::RequestHook,
+    pve::{ErrorKind, PveError},
+};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// PVE takes three seconds to refuse a token, and thirty to give up on a host.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+/// PVE closes idle connections after five seconds.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
+const MAX_REPLY_BYTES: usize = 32 << 20;
+
+pub struct Client {
+    access: Access,
+    session: Mutex<Arc<Session>>,
+    /// The endpoint that answered last.
+    preferred: AtomicUsize,
+    on_request: RequestHook,
+}
+
+struct Session {
+    credentials: Credentials,
+    http: reqwest::Client,
+}
+
+struct Failure {
+    error: PveError,
+    /// Another endpoint might do better.
+    endpoint_at_fault: bool,
+}
+
+impl Client {
+    pub fn new(access: Access, on_request: RequestHook) -> anyhow::Result<Self> {
+        let session = Mutex::new(Arc::new(Session::new(&access, access.load()?)?));
+        Ok(Self { access, session, preferred: AtomicUsize::new(0), on_request })
+    }
+
+    fn session(&self) -> Arc<Session> {
+        self.session.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// Reads the files again, and says whether they changed. On an error the old credentials stay.
+    pub fn reload(&self) -> anyhow::Result<bool> {
+        let credentials = self.access.load()?;
+        if credentials == self.session().credentials {
+            return Ok(false);
+        }
+        *self.session.lock().unwrap_or_else(PoisonError::into_inner) =
+            Arc::new(Session::new(&self.access, credentials)?);
+        Ok(true)
+    }
+
+    pub fn endpoint_count(&self) -> usize {
+        self.session().credentials.endpoints.len()
+    }
+
+    pub fn prefer_next_endpoint(&self) {
+        self.preferred.fetch_add(1, Ordering::Relaxed);
+    }
+
+    /// The path's segments are escaped. `query` is ours, and is not.
+    pub async fn get(&self, path: &[&str], query: Option<&str>) -> Result<String, PveError> {
+        let session = self.session();
+        let endpoints = &session.credentials.endpoints;
+        let first = self.preferred.load(Ordering::Relaxed);
+        let mut failures: Vec<PveError> = Vec::new();
+        for index in (first..).take(endpoints.len()) {
+            let started = Instant::now();
+            let result = session.get(&endpoints[index % endpoints.len()], path, query).await;
+            (self.on_request)(started.elapsed(), result.is_ok());
+            match result {
+                Err(Failure { error, endpoint_at_fault: true }) => failures.push(error),
+                answered => {
+                    if index != first {
+                        self.preferred.store(index, Ordering::Relaxed);
+                    }
+                    return answered.map_err(|failure| failure.error);
+                }
+            }
+        }
+        let untrusted = failures.iter().any(|error| error.kind == ErrorKind::Tls);
+        let message = Vec::from_iter(failures.into_iter().map(|error| error.message)).join("; ");
+        Err(PveError { kind: if untrusted { ErrorKind::Tls } else { ErrorKind::Unreachable }, message })
+    }
+}
+
+impl Session {
+    fn new(access: &Access, credentials: Credentials) -> anyhow::Result<Self> {
+        let token =
+            format!("PVEAPIToken={}={}", credentials.token_id.expose_secret(), credentials.secret.expose_secret());
+        let mut token = HeaderValue::try_from(token)?;
+        token.set_sensitive(true);
+        let http = reqwest::Client::builder()
+            .tls_backend_preconfigured(tls::client_config(access, credentials.ca.as_deref())?)
+            .default_headers(HeaderMap::from_iter([(AUTHORIZATION, token)]))
+            .user_agent(concat!("pve-autoscaler/", env!("CARGO_PKG_VERSION")))
+            .redirect(reqwest::redirect::Policy::none())
+            .no_proxy()
+            .connect_timeout(CONNECT_TIMEOUT)
+            .timeout(REQUEST_TIMEOUT)
+            .pool_idle_timeout(IDLE_TIMEOUT)
+            .build()?;
+        Ok(Self { credentials, http })
+    }
+
+    async fn get(&self, endpoint: &Endpoint, path: &[&str], query: Option<&str>) -> Result<String, Failure> {
+        let mut url = endpoint.0.clone();
+        if let Ok(mut segments) = url.path_segments_mut() {
+            segments.extend(path);
+        }
+        url.set_query(query);
+        let fail = |kind, endpoint_at_fault, why: &str| {
+            let why = why.replace(self.credentials.secret.expose_secret(), "[redacted]");
+            let message = format!("GET /{} at {}: {why}", path.join("/"), endpoint.0.authority());
+            Failure { error: PveError { kind, message }, endpoint_at_fault }
+        };
+        let broken = |error: reqwest::Error| {
+            let (kind, why) = explain(&error);
+            // A request for a host is forwarded, so its timeout says nothing about the endpoint.
+            let forwarded = path.first() == Some(&"nodes");
+            fail(kind, error.is_connect() || !(forwarded && error.is_timeout()), &why)
+        };
+
+        let mut response = self.http.get(url).send().await.map_err(broken)?;
+        let status = response.status();
+        if !status.is_success() {
+            let phrase =
+                response.extensions().get::<ReasonPhrase>().map(|phrase| String::from_utf8_lossy(phrase.as_bytes()));
+            let reason = phrase.as_deref().or(status.canonical_reason()).unwrap_or_default();
+            let (kind, hint) = match status.as_u16() {
+                300..=399 => (ErrorKind::Other, " (redirects are not followed; give the final URL)"),
+                401 => (ErrorKind::Unauthorized, " (the token is wrong, expired or disabled)"),
+                403 => (ErrorKind::Forbidden, ""),
+                500 if reason.contains("does not exist") => (ErrorKind::Missing, ""),
+                502..=504 | 595.. => (ErrorKind::Unreachable, ""),
+                _ => (ErrorKind::Other, ""),
+            };
+            let from_proxy = matches!(status.as_u16(), 300..400 | 502..=504);
+            return Err(fail(kind, from_proxy, &format!("{} {reason}{hint}", status.as_u16())));
+        }
+        let mut body = Vec::new();
+        while let Some(chunk) = response.chunk().await.map_err(broken)? {
+            if body.len() + chunk.len() > MAX_REPLY_BYTES {
+                return Err(fail(ErrorKind::Unreadable, false, "the reply is larger than 32 MiB"));
+            }
+            body.extend_from_slice(&chunk);
+        }
+        Ok(String::from_utf8(body).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()))
+    }
+}
+
+fn explain(error: &reqwest::Error) -> (ErrorKind, String) {
+    if error.is_timeout() {
+        return (ErrorKind::Unreachable, "no answer in time".to_owned());
+    }
+    let cause = std::iter::successors(Some(error as &dyn Error), |error| (*error).source()).last();
+    let cause = cause.map(ToString::to_string).unwrap_or_default();
+    if !cause.contains("certificate") {
+        return (ErrorKind::Unreachable, cause);
+    }
+    let fix = if cause.contains("not valid for name") {
+        "connect by a name in the certificate, or give one with --pve-server-name"
+    } else {
+        "to trust PVE's own CA, pass a copy of /etc/pve/pve-root-ca.pem as --pve-ca-file, or pin it with --pve-fingerprint"
+    };
+    (ErrorKind::Tls, format!("{cause}; {fix}"))
+}

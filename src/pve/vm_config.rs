@@ -1,0 +1,80 @@
+//! A VM's configuration, with its `value,key=value` strings.
+
+use super::values::{Row, object, unreadable};
+use crate::model::{
+    objects::Nic,
+    pve::{DEFAULT_MEMORY, Disk, PveError, VmConfig},
+    units::{Bytes, parse_disk_size},
+};
+
+const DRIVE_PREFIXES: [&str; 6] = ["scsi", "virtio", "sata", "ide", "efidisk", "tpmstate"];
+
+fn property<'a>(text: &'a str, key: &str) -> Option<&'a str> {
+    text.split(',').find_map(|part| part.trim().strip_prefix(key)?.strip_prefix('='))
+}
+
+/// The property that may be written without its key.
+fn main_property<'a>(text: &'a str, key: &str) -> Option<&'a str> {
+    property(text, key).or_else(|| text.split(',').map(str::trim).find(|part| !part.contains('=')))
+}
+
+fn is_numbered(key: &str, prefix: &str) -> bool {
+    key.strip_prefix(prefix).is_some_and(|number| number.parse::<u8>().is_ok())
+}
+
+/// `/nodes/N/qemu/ID/config`.
+pub fn vm_config(body: &str) -> Result<VmConfig, PveError> {
+    let row = object(body)?;
+    let mut config = VmConfig {
+        template: row.flag("template")?,
+        memory: memory(&row)?,
+        sockets: row.count("sockets")?.unwrap_or(1),
+        cores: row.count("cores")?.unwrap_or(1),
+        ..VmConfig::default()
+    };
+    for (key, text) in row.0.iter().filter_map(|(key, value)| Some((key, value.as_str()?))) {
+        if is_numbered(key, "net") {
+            let (vlan, trunks) =
+                (property(text, "tag").and_then(|tag| tag.parse().ok()), property(text, "trunks").is_some());
+            config.nics.extend(property(text, "bridge").map(|bridge| Nic { bridge: bridge.to_owned(), vlan, trunks }));
+        } else if DRIVE_PREFIXES.iter().any(|prefix| is_numbered(key, prefix)) {
+            add_drive(&mut config, key, text)?;
+        }
+    }
+    let boot = row.text("boot").unwrap_or_default();
+    let order: Vec<&str> = property(&boot, "order").unwrap_or_default().split(';').collect();
+    config.disks.sort_by_key(|disk| {
+        (order.iter().position(|key| *key == disk.key).unwrap_or(usize::MAX), std::cmp::Reverse(disk.size))
+    });
+    Ok(config)
+}
+
+fn memory(row: &Row) -> Result<Bytes, PveError> {
+    let Some(text) = row.text("memory") else { return Ok(DEFAULT_MEMORY) };
+    main_property(&text, "current")
+        .and_then(|mib| mib.parse().ok())
+        .map(Bytes::mib)
+        .ok_or_else(|| unreadable("`memory` has an unexpected value"))
+}
+
+fn add_drive(config: &mut VmConfig, key: &str, text: &str) -> Result<(), PveError> {
+    // An empty drive, or a device that is passed through, has no store.
+    let Some((store, volume)) =
+        main_property(text, "file").filter(|file| !file.starts_with('/')).and_then(|file| file.split_once(':'))
+    else {
+        return Ok(());
+    };
+    if property(text, "media") == Some("cdrom") && !volume.contains("cloudinit") {
+        config.iso_stores.push(store.to_owned());
+        return Ok(());
+    }
+    let size = property(text, "size").map(|size| {
+        parse_disk_size(size).ok_or_else(|| unreadable(format_args!("the size of `{key}` makes no sense")))
+    });
+    config.disks.push(Disk {
+        key: key.to_owned(),
+        store: store.to_owned(),
+        size: size.transpose()?.unwrap_or_default(),
+    });
+    Ok(())
+}

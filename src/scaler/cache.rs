@@ -1,0 +1,158 @@
+//! What has been read, and the snapshot that was last made of it.
+
+use std::{
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+use tokio::{
+    sync::{Notify, watch},
+    task, time,
+};
+
+use crate::model::{
+    inventory::{Change, Inventory},
+    objects::Deployment,
+    policy::Policy,
+    ports::{Clock, Observer},
+    pve::{Pve, Wanted},
+    snapshot::{Inputs, Snapshot},
+};
+
+/// Readings age and timers run out even when nothing changes.
+const TICK: Duration = Duration::from_secs(1);
+/// Changes come in bursts, which are cheaper to take together.
+const SHORTEST_REST: Duration = Duration::from_millis(5);
+
+#[derive(Clone, Default)]
+pub struct State {
+    pub inventory: Inventory,
+    pve: Pve,
+    turn: u64,
+    options_lose_startup_time: bool,
+}
+
+pub struct Cache {
+    pub policy: Policy,
+    pub clock: Clock,
+    state: Mutex<State>,
+    /// Held from reading the state to publishing, so that an older snapshot never replaces a newer.
+    publishing: Mutex<()>,
+    changed: Notify,
+    snapshot: watch::Sender<Arc<Snapshot>>,
+    wanted: watch::Sender<Wanted>,
+    ready: AtomicBool,
+}
+
+impl Cache {
+    pub fn new(policy: Policy, clock: Clock) -> Self {
+        Self {
+            policy,
+            clock,
+            state: Mutex::default(),
+            publishing: Mutex::default(),
+            changed: Notify::new(),
+            snapshot: watch::Sender::default(),
+            wanted: watch::Sender::default(),
+            ready: AtomicBool::new(false),
+        }
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn snapshot(&self) -> Arc<Snapshot> {
+        self.snapshot.borrow().clone()
+    }
+
+    pub fn snapshots(&self) -> watch::Receiver<Arc<Snapshot>> {
+        self.snapshot.subscribe()
+    }
+
+    pub fn wanted(&self) -> watch::Receiver<Wanted> {
+        self.wanted.subscribe()
+    }
+
+    /// Whether there has ever been a complete snapshot.
+    pub fn is_ready(&self) -> bool {
+        self.ready.load(Ordering::Acquire)
+    }
+
+    pub fn build(&self, state: &State) -> Snapshot {
+        let State { inventory, pve, turn, options_lose_startup_time } = state;
+        let (policy, now) = (&self.policy, (self.clock)());
+        Snapshot::build(&Inputs {
+            inventory,
+            pve,
+            policy,
+            now,
+            turn: *turn,
+            options_lose_startup_time: *options_lose_startup_time,
+        })
+    }
+
+    pub fn publish(&self) -> Arc<Snapshot> {
+        let _publishing = self.publishing.lock().unwrap_or_else(PoisonError::into_inner);
+        let state = self.state().clone();
+        let snapshot = Arc::new(self.build(&state));
+        self.wanted.send_if_modified(|wanted| {
+            *wanted != snapshot.wanted && {
+                wanted.clone_from(&snapshot.wanted);
+                true
+            }
+        });
+        // The old snapshot is freed after the swap, not while readers wait.
+        let mut swapped = snapshot.clone();
+        self.snapshot.send_modify(|current| {
+            std::mem::swap(current, &mut swapped);
+            self.ready.fetch_or(current.complete, Ordering::Release);
+        });
+        snapshot
+    }
+
+    /// Begins a scan of cluster-autoscaler's.
+    pub fn next_turn(&self) -> Arc<Snapshot> {
+        self.state().turn += 1;
+        self.publish()
+    }
+
+    pub fn note_options_lose_startup_time(&self) {
+        self.state().options_lose_startup_time = true;
+    }
+
+    /// Makes a MachineDeployment that was read or written directly visible to the very next read.
+    pub fn remember(&self, deployment: Arc<Deployment>) -> Arc<Snapshot> {
+        self.state().inventory.remember(deployment, (self.clock)());
+        self.publish()
+    }
+
+    /// Publishes after every change, and tells `on_publish` how long that took. Ends only if building panics.
+    pub async fn keep_publishing(self: Arc<Self>, on_publish: impl Fn(Duration)) {
+        loop {
+            let _ = time::timeout(TICK, self.changed.notified()).await;
+            let (cache, started) = (self.clone(), Instant::now());
+            if task::spawn_blocking(move || drop(cache.publish())).await.is_err() {
+                return;
+            }
+            on_publish(started.elapsed());
+            time::sleep(started.elapsed().max(SHORTEST_REST)).await;
+        }
+    }
+}
+
+impl Observer for Cache {
+    fn kubernetes(&self, change: Change) {
+        if self.state().inventory.apply(change, (self.clock)()) {
+            self.changed.notify_one();
+        }
+    }
+
+    fn pve(&self, update: &mut dyn FnMut(&mut Pve)) {
+        update(&mut self.state().pve);
+        self.changed.notify_one();
+    }
+}

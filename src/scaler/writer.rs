@@ -1,0 +1,296 @@
+//! Runs the writes that cluster-autoscaler asks for, and tidies up after them.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
+
+use jiff::Timestamp;
+use tokio::time::{self, Instant};
+use tokio_util::task::TaskTracker;
+
+use super::{
+    Cache,
+    commit::{RETRY_PAUSE, commit},
+    live,
+};
+use crate::model::{
+    decision::{Action, Decision, Outcome},
+    group::Group,
+    holds::HoldReason,
+    plan::{
+        self, Refusal,
+        removal::{self, Removal, Request},
+        tidy,
+    },
+    ports::{ApiError, ClusterApi, Hosts},
+    snapshot::Snapshot,
+};
+
+/// cluster-autoscaler hangs up after five seconds.
+const DEADLINE: Duration = Duration::from_millis(4500);
+const REREAD_TIMEOUT: Duration = Duration::from_millis(1500);
+/// How long a removal waits for somebody else's write to end.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum WriteError {
+    #[error("there is no node group {0}")]
+    UnknownGroup(String),
+    #[error("{}", .0.message)]
+    NoRoom(Refusal),
+    #[error("{}", .0.message)]
+    Refused(Refusal),
+    #[error("cannot write to Kubernetes: {0}")]
+    Api(#[from] ApiError),
+}
+
+/// What was done in words, if anything, and why not everything.
+#[derive(Default)]
+struct Done {
+    applied: Option<String>,
+    error: Option<WriteError>,
+}
+
+type Lock = tokio::sync::Mutex<()>;
+
+pub struct Writer {
+    cache: Arc<Cache>,
+    api: Arc<dyn ClusterApi>,
+    hosts: Arc<dyn Hosts>,
+    on_decision: Box<dyn Fn(Decision) + Send + Sync>,
+    group_locks: Mutex<HashMap<String, Arc<Lock>>>,
+    /// Increases share budgets, so each is checked with the previous one already counted.
+    growth: Lock,
+    tasks: TaskTracker,
+}
+
+impl Writer {
+    pub fn new(
+        cache: Arc<Cache>,
+        api: Arc<dyn ClusterApi>,
+        hosts: Arc<dyn Hosts>,
+        on_decision: impl Fn(Decision) + Send + Sync + 'static,
+    ) -> Self {
+        let on_decision = Box::new(on_decision);
+        Self {
+            cache,
+            api,
+            hosts,
+            on_decision,
+            group_locks: Mutex::default(),
+            growth: Lock::default(),
+            tasks: TaskTracker::new(),
+        }
+    }
+
+    pub async fn increase(self: &Arc<Self>, id: String, delta: u32) -> Result<(), WriteError> {
+        let (writer, group) = (self.clone(), id.clone());
+        self.detach(&id, Action::Increase, async move { writer.grow(&group, delta).await }).await
+    }
+
+    pub async fn remove(self: &Arc<Self>, id: String, request: Request) -> Result<(), WriteError> {
+        let action = if matches!(request, Request::Nodes(_)) { Action::Delete } else { Action::Decrease };
+        let (writer, group) = (self.clone(), id.clone());
+        match self.detach(&id, action, async move { writer.shrink(&group, &request).await }).await {
+            // An error from DecreaseTargetSize would abort cluster-autoscaler's whole loop.
+            Err(WriteError::Refused(_)) if action == Action::Decrease => Ok(()),
+            result => result,
+        }
+    }
+
+    /// Waits for the writes under way.
+    pub async fn finish(&self) {
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+
+    /// Runs a write in a task of its own, which goes on if the caller hangs up.
+    async fn detach(
+        self: &Arc<Self>,
+        id: &str,
+        action: Action,
+        write: impl Future<Output = Result<Done, WriteError>> + Send + 'static,
+    ) -> Result<(), WriteError> {
+        let (writer, group) = (self.clone(), find(&self.cache.snapshot(), id)?.name().to_owned());
+        let task = self.tasks.spawn(async move {
+            let late = || ApiError::Unknown("no answer in time, so the change may still land".to_owned()).into();
+            let result = time::timeout(DEADLINE, write).await.unwrap_or_else(|_| Err(late()));
+            let done = result.unwrap_or_else(|error| Done { applied: None, error: Some(error) });
+            writer.record(group, action, &done);
+            done.error.map_or(Ok(()), Err)
+        });
+        task.await.map_err(|error| ApiError::Unknown(error.to_string()))?
+    }
+
+    fn record(&self, group: String, action: Action, done: &Done) {
+        let (outcome, reason) = match (&done.applied, &done.error) {
+            (Some(_), _) => (Outcome::Applied, "requested"),
+            (None, None) => (Outcome::Noop, "nothing-to-do"),
+            (None, Some(WriteError::Refused(refusal))) if refusal.reason == HoldReason::DryRun.as_str() => {
+                (Outcome::DryRun, refusal.reason)
+            }
+            (None, Some(WriteError::Refused(refusal) | WriteError::NoRoom(refusal))) => {
+                (Outcome::Refused, refusal.reason)
+            }
+            (None, Some(_)) => (Outcome::Failed, "api-error"),
+        };
+        let parts: Vec<String> =
+            done.applied.iter().cloned().chain(done.error.iter().map(ToString::to_string)).collect();
+        let message =
+            if parts.is_empty() { "nothing was left to remove".to_owned() } else { parts.join("; refused: ") };
+        (self.on_decision)(Decision {
+            at: (self.cache.clock)(),
+            group,
+            action,
+            outcome,
+            reason: reason.to_owned(),
+            message,
+        });
+    }
+
+    fn group_lock(&self, id: &str) -> Arc<Lock> {
+        let mut locks = self.group_locks.lock().unwrap_or_else(PoisonError::into_inner);
+        locks.retain(|_, lock| Arc::strong_count(lock) > 1);
+        locks.entry(id.to_owned()).or_default().clone()
+    }
+
+    /// If this fails, the last reading is used for as long as it is not stale.
+    async fn reread(&self, group: &Group) {
+        let _ = time::timeout(REREAD_TIMEOUT, self.hosts.reread(&group.hosts)).await;
+    }
+
+    async fn grow(&self, id: &str, delta: u32) -> Result<Done, WriteError> {
+        let before = self.cache.snapshot();
+        let cached = find(&before, id)?;
+        self.reread(cached).await;
+        let _group = self.group_lock(id).lock_owned().await;
+        let _growth = self.growth.lock().await;
+        loop {
+            let snapshot = self.cache.remember(live::deployment(&*self.api, cached.name()).await?);
+            let group = find(&snapshot, id)?;
+            let replicas = plan::increase(group, delta).map_err(WriteError::NoRoom)?;
+            let change = format!("replicas {} to {replicas}", group.deployment.replicas);
+            if self.cache.policy.dry_run {
+                return Err(WriteError::Refused(Refusal::new(
+                    HoldReason::DryRun.as_str(),
+                    format!("dry run: would have raised {change}"),
+                )));
+            }
+            match commit(&*self.api, &group.deployment, replicas, &group.record).await {
+                Err(ApiError::Conflict(_)) => {}
+                written => {
+                    self.cache.remember(written?);
+                    let room =
+                        group.binding().map(|limit| format!(", with room for {} by {}", group.headroom, limit.name));
+                    return Ok(Done {
+                        applied: Some(format!("raised {change}{}", room.unwrap_or_default())),
+                        error: None,
+                    });
+                }
+            }
+        }
+    }
+
+    async fn shrink(&self, id: &str, request: &Request) -> Result<Done, WriteError> {
+        let (started, asked) = (Instant::now(), (self.cache.clock)());
+        self.reread_for_vmids(find(&self.cache.snapshot(), id)?).await;
+        let _group = self.group_lock(id).lock_owned().await;
+        loop {
+            let (inventory, snapshot) = live::read(&*self.api, &self.cache, find(&self.cache.snapshot(), id)?).await?;
+            let group = find(&snapshot, id)?;
+            let removal = removal::plan(&snapshot, &inventory, group, request, asked);
+            if removal.transient && started.elapsed() < PATIENCE {
+                time::sleep(RETRY_PAUSE).await;
+                continue;
+            }
+            let error = removal.refusals.first().map(|first| {
+                let mut messages: Vec<_> = removal.refusals.iter().map(|refusal| refusal.message.as_str()).collect();
+                messages.dedup();
+                WriteError::Refused(Refusal::new(first.reason, messages.join("; ")))
+            });
+            if removal.removed.is_empty() {
+                return Ok(Done { applied: None, error });
+            }
+            match self.apply(group, &removal).await {
+                Err(ApiError::Conflict(_)) => time::sleep(RETRY_PAUSE / 5).await,
+                result => {
+                    result?;
+                    let (from, to, removed) = (group.deployment.replicas, removal.replicas, removal.removed.join(", "));
+                    return Ok(Done {
+                        applied: Some(format!("lowered replicas {from} to {to}, removing {removed}")),
+                        error,
+                    });
+                }
+            }
+        }
+    }
+
+    /// Who holds a VMID matters only for Machines that have one and no Node.
+    async fn reread_for_vmids(&self, group: &Group) {
+        if group.members.iter().any(|member| member.node.is_none() && !member.machine.meta.deleting) {
+            self.reread(group).await;
+        }
+    }
+
+    /// Every mark is confirmed before `replicas` falls. It is always written afresh, which keeps a sweep off it.
+    async fn apply(&self, group: &Group, removal: &Removal) -> Result<(), ApiError> {
+        for machine in &removal.machines {
+            self.api.mark(machine, Some((self.cache.clock)())).await.map_err(|error| match error {
+                ApiError::NotFound(why) | ApiError::Unknown(why) => ApiError::Conflict(why),
+                other => other,
+            })?;
+        }
+        self.cache.remember(commit(&*self.api, &group.deployment, removal.replicas, &removal.record).await?);
+        Ok(())
+    }
+
+    /// Starts tidying the groups that seem to need it. Only the replica that cluster-autoscaler calls does this.
+    pub fn tidy(self: &Arc<Self>, snapshot: &Snapshot) {
+        for group in snapshot.groups.iter().filter(|group| !tidy::plan(snapshot, group, Timestamp::MIN).is_empty()) {
+            let Ok(lock) = self.group_lock(&group.id).try_lock_owned() else { continue };
+            let (writer, id) = (self.clone(), group.id.clone());
+            self.tasks.spawn(async move {
+                // Short, since a write of cluster-autoscaler's may be waiting for the lock.
+                match time::timeout(DEADLINE / 2, writer.tidy_group(&id)).await {
+                    Ok(Ok(()) | Err(WriteError::Api(ApiError::Conflict(_) | ApiError::NotFound(_)))) | Err(_) => {}
+                    Ok(Err(error)) => tracing::warn!(group = id, "cannot tidy up, and will try again: {error}"),
+                }
+                drop(lock);
+            });
+        }
+    }
+
+    async fn tidy_group(&self, id: &str) -> Result<(), WriteError> {
+        let began = (self.cache.clock)();
+        self.reread_for_vmids(find(&self.cache.snapshot(), id)?).await;
+        let (_, snapshot) = live::read(&*self.api, &self.cache, find(&self.cache.snapshot(), id)?).await?;
+        let group = find(&snapshot, id)?;
+        let tidy = tidy::plan(&snapshot, group, began);
+        for machine in &tidy.delete {
+            self.api.delete(machine).await?;
+            tracing::info!(
+                group = group.name(),
+                machine = machine.meta.name,
+                "deleted a Machine whose decrement was absorbed"
+            );
+        }
+        for machine in &tidy.unmark {
+            self.api.mark(machine, None).await?;
+            tracing::info!(
+                group = group.name(),
+                machine = machine.meta.name,
+                "cleared the mark of an unfinished removal"
+            );
+        }
+        if let Some(record) = &tidy.record {
+            self.cache.remember(live::as_deployment(self.api.scale(&group.deployment, None, record).await?)?);
+        }
+        Ok(())
+    }
+}
+
+fn find<'a>(snapshot: &'a Snapshot, id: &str) -> Result<&'a Group, WriteError> {
+    snapshot.group(id).ok_or_else(|| WriteError::UnknownGroup(id.to_owned()))
+}

@@ -1,0 +1,107 @@
+//! What is new from one snapshot to the next. A full host causes no call, so this is how anybody hears of it.
+
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
+
+use jiff::Timestamp;
+
+use crate::model::{group::Group, limits::LimitName, objects::Meta, problems::ProblemCode, snapshot::Snapshot};
+
+/// Something to log, and to record as an Event if it concerns a MachineDeployment.
+#[derive(Clone, Debug)]
+pub struct Notice {
+    pub at: Timestamp,
+    pub about: Option<Meta>,
+    pub warning: bool,
+    pub reason: &'static str,
+    pub note: String,
+    /// Notices with equal keys are repeats. With none, it never is one.
+    pub key: Option<String>,
+}
+
+#[derive(Default)]
+pub struct News {
+    pub notices: Vec<Notice>,
+    pub new_groups: Vec<String>,
+    /// Each newly joined Machine's group, and how long it took.
+    pub joined: Vec<(String, Duration)>,
+}
+
+pub struct Changes {
+    started: Timestamp,
+    /// Each group's binding limit, and whether it leaves no room.
+    bindings: HashMap<String, Option<(LimitName, bool)>>,
+    problems: HashSet<(String, ProblemCode)>,
+    timed_machines: HashSet<String>,
+}
+
+impl Changes {
+    pub fn new(started: Timestamp) -> Self {
+        Self { started, bindings: HashMap::new(), problems: HashSet::new(), timed_machines: HashSet::new() }
+    }
+
+    pub fn since_last(&mut self, snapshot: &Snapshot) -> News {
+        let mut news = News::default();
+        let (bindings, timed) = (std::mem::take(&mut self.bindings), std::mem::take(&mut self.timed_machines));
+        for group in &snapshot.groups {
+            let binding = group.binding().map(|limit| (limit.name, group.headroom == 0));
+            let before = bindings.get(group.name());
+            if before != Some(&binding) {
+                news.notices.extend(binding_notice(group, snapshot.at));
+            }
+            news.new_groups.extend(before.is_none().then(|| group.name().to_owned()));
+            self.bindings.insert(group.name().to_owned(), binding);
+
+            for member in group
+                .members
+                .iter()
+                .filter(|member| member.machine.meta.created.as_second() >= self.started.as_second())
+            {
+                let Some(node) = &member.node else { continue };
+                if !timed.contains(&member.machine.meta.uid) {
+                    let took = node.meta.created.duration_since(member.machine.meta.created);
+                    news.joined.push((group.name().to_owned(), took.try_into().unwrap_or_default()));
+                }
+                self.timed_machines.insert(member.machine.meta.uid.clone());
+            }
+        }
+
+        let known = std::mem::take(&mut self.problems);
+        for problem in snapshot.problems() {
+            let key = (problem.group.clone(), problem.code);
+            if !known.contains(&key) {
+                let group = snapshot.groups.iter().find(|group| group.name() == problem.group);
+                news.notices.push(Notice {
+                    at: snapshot.at,
+                    about: group.map(|group| group.deployment.meta.clone()),
+                    warning: true,
+                    reason: "Problem",
+                    note: format!("{}: {}. {}", problem.code, problem.message, problem.fix),
+                    key: Some(problem.code.to_string()),
+                });
+            }
+            self.problems.insert(key);
+        }
+        news
+    }
+}
+
+fn binding_notice(group: &Group, at: Timestamp) -> Option<Notice> {
+    let limit = group.binding()?;
+    let blocked = group.headroom == 0;
+    let note = if blocked {
+        format!("no room, by {}", limit.explain())
+    } else {
+        format!("room for {} more, by {}: {}", group.headroom, limit.name, limit.detail)
+    };
+    Some(Notice {
+        at,
+        about: Some(group.deployment.meta.clone()),
+        warning: blocked && limit.name != LimitName::MaxSize,
+        reason: if blocked { "GroupBlocked" } else { "LimitChanged" },
+        note,
+        key: Some(limit.name.to_string()),
+    })
+}

@@ -1,0 +1,113 @@
+//! The status page. maud escapes everything but our own style sheet.
+
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+
+use crate::model::{
+    decision::{Decision, Outcome},
+    limits::{LimitName, LimitState},
+    report::{GroupReport, HostReport, Report},
+    units::Bytes,
+};
+
+pub fn render(report: &Report) -> String {
+    let legend = report.hosts.iter().find_map(|host| host.memory).map(|memory| memory.segments());
+    html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                meta http-equiv="refresh" content="10";
+                title { (report.cluster) " - pve-autoscaler" }
+                style { (PreEscaped(include_str!("page.css"))) }
+            }
+            body {
+                h1 { "pve-autoscaler: " (report.namespace) "/" (report.cluster) }
+                p.dim { "As of " (report.at.strftime("%F %T UTC")) @if report.dry_run { ". Dry run: nothing is written." } }
+                @if !report.problems.is_empty() {
+                    section {
+                        h2.bad { "Problems" }
+                        table { @for problem in &report.problems {
+                            tr { td.name { (problem.group) } td.tight.bad { (problem.code) } td.wide { (problem.message) p.dim { (problem.fix) } } }
+                        } }
+                    }
+                }
+                section {
+                    h2 { "Groups" }
+                    table {
+                        tr { th { "Group" } th { "Hosts" } th { "Size" } th { "Range" } th { "Room" } th { "Limit" } }
+                        @for group in &report.groups { (group_row(group)) }
+                    }
+                    @for skipped in &report.skipped { p.dim { (skipped.name) " is not scaled: " (skipped.reason) } }
+                }
+                section {
+                    h2 { "Host memory" }
+                    p.dim { @for (index, (name, _)) in legend.iter().flatten().enumerate() { span class={ "key s" (index) } {} (name) } }
+                    table { @for host in &report.hosts { (host_row(host)) } }
+                }
+                section {
+                    h2 { "Recent decisions" }
+                    @if report.decisions.is_empty() { p.dim { "None since the provider started." } }
+                    table { @for decision in &report.decisions { (decision_row(decision)) } }
+                }
+            }
+        }
+    }
+    .into_string()
+}
+
+fn group_row(group: &GroupReport) -> Markup {
+    let blocked = group.headroom == 0 && group.binding_limit != Some(LimitName::MaxSize);
+    let worth_showing = |state| matches!(state, LimitState::Blocked | LimitState::Warning | LimitState::Skipped);
+    let others =
+        group.limits.iter().filter(|limit| worth_showing(limit.state) && Some(limit.name) != group.binding_limit);
+    html! { tr {
+        td.name { (group.name) }
+        td.tight { @for host in &group.hosts { div { (host) } } }
+        td.tight { (group.target) @if group.machines.creating > 0 { span.dim { " (" (group.machines.creating) " coming)" } } }
+        td.tight { (group.configured_min) " to " (group.configured_max) }
+        td.tight.bad[blocked] { (group.headroom) }
+        td.wide {
+            @if let Some(limit) = group.binding() {
+                strong.bad[blocked] { (limit.name) } " " (limit.detail)
+                @if group.headroom == 0 { p.dim { (limit.fix) } }
+            }
+            @for limit in others { p.warn { (limit.explain()) } }
+            @for hold in group.holds.iter().filter(|hold| !hold.reason.stops_growth()) { p.warn { "No scale-down: " (hold.message) } }
+        }
+    } }
+}
+
+fn host_row(host: &HostReport) -> Markup {
+    html! { tr {
+        td.name { (host.name) }
+        td.wide {
+            @if let Some(memory) = host.memory {
+                @let whole = memory.segments().iter().map(|(_, size)| *size).sum::<Bytes>().0.max(1) as f64;
+                div.bar { @for (index, (name, size)) in memory.segments().iter().enumerate() {
+                    span class={ "s" (index) } style=(format!("width:{:.2}%", size.0 as f64 * 100.0 / whole)) title={ (name) ": " (size) } {}
+                } }
+                p.dim { @for (index, guest) in host.largest_guests.iter().take(3).enumerate() {
+                    (if index == 0 { "Largest: " } else { ", " })
+                    (guest.name) " " (guest.memory_bytes) @if !guest.running { " (stopped)" }
+                } }
+            }
+            @if let Some(error) = &host.error { p.bad { (error) } }
+        }
+        td.tight { @if let Some(memory) = host.memory { (memory.reservable) " free of " (memory.total) } }
+    } }
+}
+
+fn decision_row(decision: &Decision) -> Markup {
+    let tone = match decision.outcome {
+        Outcome::Applied => "good",
+        Outcome::Refused | Outcome::Failed => "bad",
+        Outcome::Noop | Outcome::DryRun => "dim",
+    };
+    html! { tr {
+        td.tight.dim { (decision.at.strftime("%T")) }
+        td.name { (decision.group) }
+        td.tight { (decision.action) " " span class=(tone) { (decision.outcome) } }
+        td.wide { (decision.message) }
+    } }
+}
