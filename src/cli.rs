@@ -1,0 +1,97 @@
+//! Arguments, configuration and commands, and the one place that wires and supervises tasks.
+
+mod args;
+mod config;
+#[cfg(feature = "lab")]
+mod demo;
+mod doctor;
+mod generate;
+mod output;
+mod serve;
+mod session;
+mod settings;
+mod status;
+mod values;
+
+use std::{
+    io::{self, IsTerminal},
+    process::ExitCode,
+};
+
+use clap::{CommandFactory, Parser, error::ErrorKind};
+use tracing_subscriber::EnvFilter;
+
+use args::{Cli, Command, LogFormat};
+use settings::Settings;
+
+/// The command line itself is wrong, which exits with 2.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Usage(String);
+
+/// Runs the program with the process's arguments and environment.
+pub fn run() -> ExitCode {
+    execute().unwrap_or_else(|error| {
+        output::note(&format!("error: {error:#}"));
+        ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+    })
+}
+
+fn execute() -> anyhow::Result<ExitCode> {
+    let cli = Cli::try_parse().map_err(|error| {
+        if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
+            error.exit();
+        }
+        let text = error.to_string();
+        let lines =
+            text.lines().map(str::trim).take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
+        let cause = Vec::from_iter(lines.filter(|line| !line.is_empty())).join(" ");
+        Usage(format!("{} (see --help)", cause.trim_start_matches("error: ")))
+    })?;
+    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+    // The work is light, and each further thread only costs memory on a large node.
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    let result = runtime.block_on(dispatch(cli.command));
+    runtime.shutdown_background();
+    result
+}
+
+async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
+    match command {
+        Command::Serve { source, server } => {
+            let (settings, server) = Settings::for_server(source, server)?;
+            start_logging(server.log_format, "info");
+            serve::run(settings, server).await?;
+        }
+        Command::Status { source, group, server, output } => {
+            start_logging(LogFormat::Text, "error");
+            status::run(source, server, group, output).await?;
+        }
+        Command::Doctor { source, output } => {
+            start_logging(LogFormat::Text, "error");
+            return doctor::run(Settings::for_reading(source)?, output).await;
+        }
+        Command::Generate { source, from, capacity_annotations } => {
+            start_logging(LogFormat::Text, "error");
+            generate::run(Settings::for_reading(source)?, &from, capacity_annotations).await?;
+        }
+        #[cfg(feature = "lab")]
+        Command::Demo { keep } => demo::run(keep).await?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), env!("CARGO_PKG_NAME"), &mut script);
+            output::print(&String::from_utf8_lossy(&script))?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn start_logging(format: LogFormat, default_level: &str) {
+    let filter = EnvFilter::try_from_default_env()
+        .unwrap_or_else(|_| EnvFilter::new(format!("{default_level},kube_client=off")));
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr).with_target(false);
+    match format {
+        LogFormat::Json => logs.json().flatten_event(true).init(),
+        LogFormat::Text => logs.with_ansi(output::wants_colour(io::stderr().is_terminal())).init(),
+    }
+}

@@ -1,0 +1,193 @@
+//! The command line. Defaults live in `settings`, since the configuration file comes before them.
+
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
+
+use clap::{Arg, Args, Parser, Subcommand, ValueEnum};
+
+use super::values::{Setting, flag};
+use crate::{
+    model::{policy::Selector, units::Bytes},
+    pve::Fingerprint,
+};
+
+/// A cluster-autoscaler provider for Cluster API on Proxmox VE that scales by the hosts' live capacity.
+#[derive(Parser)]
+#[command(version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Serve cluster-autoscaler's externalgrpc protocol
+    Serve {
+        #[command(flatten)]
+        source: SourceArgs,
+        #[command(flatten)]
+        server: ServerArgs,
+    },
+    /// Show each group's room, and what limits it
+    Status {
+        /// Show this group's limits in full
+        group: Option<String>,
+        /// Ask a running provider, such as http://localhost:8087
+        #[arg(long, value_name = "URL", env = "PVE_AUTOSCALER_SERVER", hide_env_values = true)]
+        server: Option<String>,
+        #[arg(short, long, value_enum, default_value_t)]
+        output: Output,
+        #[command(flatten)]
+        source: SourceArgs,
+    },
+    /// Check PVE, Kubernetes and each group, and say how to mend what is wrong
+    Doctor {
+        #[arg(short, long, value_enum, default_value_t)]
+        output: Output,
+        #[command(flatten)]
+        source: SourceArgs,
+    },
+    /// Print a node group for each PVE host that has none like the given one
+    Generate {
+        /// The MachineDeployment to copy
+        #[arg(long, value_name = "MACHINEDEPLOYMENT")]
+        from: String,
+        /// Add the annotations that the built-in clusterapi provider needs to scale from zero
+        #[arg(long)]
+        capacity_annotations: bool,
+        #[command(flatten)]
+        source: SourceArgs,
+    },
+    /// Watch the provider scale a simulated lab
+    #[cfg(feature = "lab")]
+    Demo {
+        /// Stay up afterwards, and print how to reach everything
+        #[arg(long)]
+        keep: bool,
+    },
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub enum Output {
+    #[default]
+    Table,
+    Json,
+    Yaml,
+}
+
+#[derive(Clone, Copy, Debug, Default, ValueEnum)]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+impl Setting for LogFormat {
+    fn parse(text: &str) -> Result<Self, String> {
+        ValueEnum::from_str(text, true).map_err(|_| format!("{text:?} is neither text nor json"))
+    }
+}
+
+trait Switch {
+    /// `--name`, or `--name=false` to overrule the environment or the file.
+    fn switch(self, on: bool) -> Self;
+}
+
+impl Switch for Arg {
+    fn switch(self, on: bool) -> Self {
+        let implied = if on { "true" } else { "false" };
+        self.num_args(0..=1)
+            .require_equals(true)
+            .default_missing_value(implied)
+            .value_name("BOOL")
+            .value_parser(flag::<bool>)
+    }
+}
+
+/// What to read, and how to judge it.
+#[derive(Args, Default)]
+pub struct SourceArgs {
+    /// A YAML configuration file. Flags and the environment win over it
+    #[arg(long, value_name = "FILE", env = "PVE_AUTOSCALER_CONFIG")]
+    pub config: Option<PathBuf>,
+    /// The Cluster API cluster to scale
+    #[arg(long, value_name = "NAME", env = "PVE_AUTOSCALER_CLUSTER_NAME")]
+    pub cluster_name: Option<String>,
+    /// Its namespace [default: default]
+    #[arg(short, long, env = "PVE_AUTOSCALER_NAMESPACE")]
+    pub namespace: Option<String>,
+    /// Scale only the MachineDeployments with these labels
+    #[arg(long, value_name = "SELECTOR", env = "PVE_AUTOSCALER_GROUP_SELECTOR", value_parser = flag::<Selector>)]
+    pub group_selector: Option<Selector>,
+    /// The region label that the CCM gives Nodes [default: learnt from Nodes]
+    #[arg(long, env = "PVE_AUTOSCALER_REGION")]
+    pub region: Option<String>,
+    /// For the management cluster [default: KUBECONFIG, ~/.kube/config, in-cluster]
+    #[arg(long, value_name = "FILE", env = "PVE_AUTOSCALER_KUBECONFIG")]
+    pub kubeconfig: Option<PathBuf>,
+    /// For the cluster that has the Nodes [default: the management cluster]
+    #[arg(long, value_name = "FILE", env = "PVE_AUTOSCALER_WORKLOAD_KUBECONFIG")]
+    pub workload_kubeconfig: Option<PathBuf>,
+    /// How often watches are renewed, which is how a dead one is noticed [default: 30s]
+    #[arg(long, value_name = "DURATION", env = "PVE_AUTOSCALER_WATCH_TIMEOUT", value_parser = flag::<Duration>)]
+    pub watch_timeout: Option<Duration>,
+    /// PVE's API; repeat it, or use commas, for failover [default: PROXMOX_URL]
+    #[arg(long, value_name = "URL", value_delimiter = ',', env = "PVE_AUTOSCALER_PVE_URL", hide_env_values = true)]
+    pub pve_url: Vec<String>,
+    /// A mounted Secret with url, token, secret and root_ca [default: PROXMOX_TOKEN and PROXMOX_SECRET]
+    #[arg(long, value_name = "DIR", env = "PVE_AUTOSCALER_PVE_CREDENTIALS_DIR")]
+    pub pve_credentials_dir: Option<PathBuf>,
+    /// The CA to trust for PVE [default: the system's]
+    #[arg(long, value_name = "FILE", env = "PVE_AUTOSCALER_PVE_CA_FILE")]
+    pub pve_ca_file: Option<PathBuf>,
+    /// Trust the certificate with this SHA-256; repeat it for each host
+    #[arg(long, value_name = "SHA256", value_delimiter = ',', env = "PVE_AUTOSCALER_PVE_FINGERPRINT", value_parser = flag::<Fingerprint>)]
+    pub pve_fingerprint: Vec<Fingerprint>,
+    /// The name to expect in PVE's certificate [default: the URL's]
+    #[arg(long, value_name = "NAME", env = "PVE_AUTOSCALER_PVE_SERVER_NAME")]
+    pub pve_server_name: Option<String>,
+    /// Do not verify PVE's certificate
+    #[arg(long, switch = true, env = "PVE_AUTOSCALER_PVE_INSECURE")]
+    pub pve_insecure: Option<bool>,
+    /// How often each host is read [default: 10s]
+    #[arg(long, value_name = "DURATION", env = "PVE_AUTOSCALER_PVE_POLL_INTERVAL", value_parser = flag::<Duration>)]
+    pub pve_poll_interval: Option<Duration>,
+    /// A host whose last reading is older does not grow [default: 60s]
+    #[arg(long, value_name = "DURATION", env = "PVE_AUTOSCALER_PVE_MAX_AGE", value_parser = flag::<Duration>)]
+    pub pve_max_age: Option<Duration>,
+    /// Memory to leave free on each host [default: 1Gi]
+    #[arg(long, value_name = "SIZE", env = "PVE_AUTOSCALER_MEMORY_RESERVE", value_parser = flag::<Bytes>)]
+    pub memory_reserve: Option<Bytes>,
+}
+
+#[derive(Args)]
+pub struct ServerArgs {
+    /// Beyond loopback it needs the three TLS flags or --insecure-grpc [default: 127.0.0.1:8086]
+    #[arg(long, value_name = "ADDRESS", env = "PVE_AUTOSCALER_GRPC_LISTEN", value_parser = flag::<SocketAddr>)]
+    pub grpc_listen: Option<SocketAddr>,
+    /// The gRPC server's certificate
+    #[arg(long, value_name = "FILE", env = "PVE_AUTOSCALER_TLS_CERT")]
+    pub tls_cert: Option<PathBuf>,
+    /// Its private key
+    #[arg(long, value_name = "FILE", env = "PVE_AUTOSCALER_TLS_KEY")]
+    pub tls_key: Option<PathBuf>,
+    /// The CA that callers' certificates must come from
+    #[arg(long, value_name = "FILE", env = "PVE_AUTOSCALER_TLS_CLIENT_CA")]
+    pub tls_client_ca: Option<PathBuf>,
+    /// Let anybody who reaches the gRPC port remove nodes
+    #[arg(long, switch = true, env = "PVE_AUTOSCALER_INSECURE_GRPC")]
+    pub insecure_grpc: Option<bool>,
+    /// For metrics, probes and the status page [default: 127.0.0.1:8087]
+    #[arg(long, value_name = "ADDRESS", env = "PVE_AUTOSCALER_HTTP_LISTEN", value_parser = flag::<SocketAddr>)]
+    pub http_listen: Option<SocketAddr>,
+    /// Show the status page to callers beyond loopback
+    #[arg(long, switch = true, env = "PVE_AUTOSCALER_PUBLIC_STATUS")]
+    pub public_status: Option<bool>,
+    /// Decide, log and count, but write nothing
+    #[arg(long, switch = true, env = "PVE_AUTOSCALER_DRY_RUN")]
+    pub dry_run: Option<bool>,
+    /// RUST_LOG sets the levels [default: text]
+    #[arg(long, value_enum, value_name = "FORMAT", env = "PVE_AUTOSCALER_LOG_FORMAT")]
+    pub log_format: Option<LogFormat>,
+}

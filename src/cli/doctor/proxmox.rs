@@ -1,0 +1,84 @@
+//! Checks of the way to PVE, the token and the quorum.
+
+use super::{Findings, Level};
+use crate::model::{
+    privileges::Privileges,
+    pve::{ErrorKind, Pve, Quorum},
+};
+
+const GRANT: &str = "A token with privilege separation gets only what its user holds too. On a PVE host, with your token's id:\n\
+                     pveum acl modify / --roles PVEAuditor --tokens \"$PROXMOX_TOKEN\"\n\
+                     pveum acl modify / --roles PVEAuditor --users \"${PROXMOX_TOKEN%%!*}\"";
+
+pub fn check(findings: &mut Findings, pve: &Pve, insecure: bool) {
+    if let Some(error) = &pve.resources.error {
+        let (check, fix) = match error.kind {
+            ErrorKind::Tls => {
+                ("tls", "scp root@HOST:/etc/pve/pve-root-ca.pem . # then pass --pve-ca-file pve-root-ca.pem")
+            }
+            ErrorKind::Unauthorized => ("token", "pveum user token list \"${PROXMOX_TOKEN%%!*}\""),
+            _ => ("reachability", "Check --pve-url, and that the port is open from here."),
+        };
+        return findings.add(Level::Error, check, &error.message, fix);
+    }
+    findings.ok("reachability", "PVE answers and accepts the token");
+    if insecure {
+        findings.add(
+            Level::Warning,
+            "tls",
+            "PVE's certificate is not verified",
+            "Replace --pve-insecure with --pve-ca-file.",
+        );
+    } else {
+        findings.ok("tls", "verification is on");
+    }
+    match pve.privileges.get() {
+        Some(granted) => privileges(findings, granted),
+        None => findings.add(Level::Error, "privileges", pve.privileges.why_not(), GRANT),
+    }
+    let hosts = pve.resources.get().map_or(0, |resources| resources.hosts.len());
+    let qdevice = "pvecm qdevice setup ADDRESS # unless `pvecm status` shows a QDevice already";
+    match pve.quorum.get() {
+        None => findings.add(Level::Warning, "quorum", pve.quorum.why_not(), GRANT),
+        Some(Quorum::Standalone) => findings.ok("quorum", "a single host needs none"),
+        Some(Quorum::Cluster { quorate: false }) => {
+            findings.add(Level::Error, "quorum", "the cluster has none, so no VM can be made", "pvecm status");
+        }
+        Some(_) if hosts == 2 => {
+            findings.add(
+                Level::Warning,
+                "quorum",
+                "a cluster of two hosts loses it with either, and then the other cannot grow",
+                qdevice,
+            );
+        }
+        Some(_) => findings.ok("quorum", format!("the cluster of {hosts} hosts has it")),
+    }
+}
+
+fn privileges(findings: &mut Findings, granted: &Privileges) {
+    let lacking = |needed: &[(&str, &str)]| {
+        let lacking = needed.iter().filter(|(path, privilege)| !granted.grants(&format!("{path}/any"), privilege));
+        Vec::from_iter(lacking.map(|(path, privilege)| format!("{privilege} on {path}")))
+    };
+    let mut essential = lacking(&[("/nodes", "Sys.Audit")]);
+    essential.extend(granted.blind_spot().map(|path| format!("VM.Audit on {path}")));
+    let optional = lacking(&[("/storage", "Datastore.Audit"), ("/sdn", "SDN.Audit")]);
+    if !essential.is_empty() {
+        findings.add(
+            Level::Error,
+            "privileges",
+            format!("the token lacks {}", [essential, optional].concat().join(", ")),
+            GRANT,
+        );
+    } else if !optional.is_empty() {
+        findings.add(
+            Level::Warning,
+            "privileges",
+            format!("the token lacks {}, so checks may be skipped", optional.join(", ")),
+            GRANT,
+        );
+    } else {
+        findings.ok("privileges", "the token sees hosts, guests, stores and bridges");
+    }
+}

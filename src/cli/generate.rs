@@ -1,0 +1,196 @@
+//! The `generate` command: a node group for each host that lacks one.
+//!
+//! Each draft is put into the cache as if it existed, so that its size comes from the same model as everything else.
+
+mod manifests;
+
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use serde_json::Value;
+
+use super::{doctor::quoted, output, session::Session, settings::Settings};
+use crate::model::{
+    group::Group,
+    inventory::{Change, Kind},
+    limits::{LimitName, LimitState},
+    objects::TemplateId,
+    policy::Selector,
+    ports::Observer,
+    pve::{Pve, Resources},
+    snapshot::Snapshot,
+};
+use manifests::{Draft, POOL_LABEL, Source};
+
+/// No Kubernetes object can have this name.
+const PROBE: &str = "(source)";
+
+pub async fn run(mut settings: Settings, from: &str, capacity_annotations: bool) -> anyhow::Result<()> {
+    settings.policy.read_all_hosts = true;
+    settings.policy.selector = Selector::default();
+    let mut session = Session::start(settings).await?;
+    let snapshot = session.synced().await?;
+    let resources = snapshot
+        .pve
+        .resources
+        .get()
+        .with_context(|| format!("cannot read PVE: {}", snapshot.pve.resources.why_not()))?;
+    let sighted = snapshot.pve.resources.at().is_some_and(|at| snapshot.pve.saw_every_guest(at));
+    ensure!(
+        sighted,
+        "the PVE token cannot see every guest, so no VMID is known to be free; run `pve-autoscaler doctor`"
+    );
+
+    let source = load(&session, from).await?;
+    let probed = consider(&mut session, &[source.unchanged(PROBE)]).await?;
+    let model = named(&probed, PROBE)?;
+    let stem = model.hosts.iter().find_map(|host| from.strip_suffix(&format!("-{}", dns_label(host)))).unwrap_or(from);
+    let pool = model.deployment.machine_labels.get(POOL_LABEL);
+    let is_alike = |group: &&Group| {
+        group.likeness() == model.likeness()
+            && pool.is_none_or(|pool| group.deployment.machine_labels.get(POOL_LABEL) == Some(pool))
+    };
+
+    let mut free_vmids = free_vmids(resources, model.pve_template.as_ref());
+    let mut drafts = Vec::new();
+    for (host, member) in &resources.hosts {
+        let name = format!("{stem}-{}", dns_label(host));
+        let existing = probed
+            .groups
+            .iter()
+            .filter(|group| group.name() != PROBE)
+            .filter(is_alike)
+            .find(|group| group.hosts.contains(host));
+        if let Some(group) = existing {
+            output::note(&format!("# {host} has {} already.", group.name()));
+        } else if member.offline {
+            output::note(&format!("# {host} is offline, and is left out."));
+        } else if is_taken(&session, &name) {
+            output::note(&format!("# {host} is left out, as the name {name} is taken."));
+        } else {
+            let template = model
+                .pve_template
+                .as_ref()
+                .map(|id| template_for(host, id, &probed.pve, &mut free_vmids))
+                .transpose()?;
+            drafts.push(source.pinned(&name, stem, host, template));
+        }
+    }
+
+    let judged = consider(&mut session, &drafts).await?;
+    for draft in &mut drafts {
+        let group = named(&judged, &draft.name)?;
+        draft.set_max_size(max_size(group));
+        if capacity_annotations {
+            draft.add_capacity(model);
+        }
+        for object in [&draft.template, &draft.deployment] {
+            output::print(&format!("---\n{}", serde_saphyr::to_string(object)?))?;
+        }
+    }
+    Ok(())
+}
+
+async fn load(session: &Session, name: &str) -> anyhow::Result<Source> {
+    let deployment = session
+        .api
+        .get_raw(Kind::Deployment, name)
+        .await
+        .context("cannot read the MachineDeployment given as --from")?;
+    let cluster = &session.cache.policy.cluster;
+    ensure!(
+        deployment["spec"]["clusterName"] == **cluster,
+        "{name} does not belong to cluster {cluster}; check --cluster-name"
+    );
+    ensure!(
+        deployment["metadata"]["labels"].get("topology.cluster.x-k8s.io/owned").is_none(),
+        "{name} is owned by a ClusterClass, which would not manage copies of it; add a class with its own template for \
+         each host, and an entry for it under the Cluster's spec.topology.workers"
+    );
+    let reference = &deployment["spec"]["template"]["spec"]["infrastructureRef"];
+    ensure!(reference["kind"] == "ProxmoxMachineTemplate", "{name} does not use a ProxmoxMachineTemplate");
+    let template = session.api.get_raw(Kind::VmTemplate, reference["name"].as_str().unwrap_or_default()).await?;
+    Ok(Source { deployment, template })
+}
+
+/// A snapshot in which the drafts exist.
+async fn consider(session: &mut Session, drafts: &[Draft]) -> anyhow::Result<Arc<Snapshot>> {
+    for draft in drafts {
+        let mut deployment = draft.deployment.clone();
+        deployment["spec"]["replicas"] = Value::from(0);
+        deployment["metadata"]["uid"] = Value::from(draft.name.as_str());
+        for (kind, object) in [(Kind::VmTemplate, &draft.template), (Kind::Deployment, &deployment)] {
+            session.cache.kubernetes(Change::Put(session.api.parser.parse(kind, object)));
+        }
+    }
+    session.synced().await
+}
+
+fn named<'a>(snapshot: &'a Snapshot, name: &str) -> anyhow::Result<&'a Group> {
+    snapshot
+        .groups
+        .iter()
+        .find(|group| group.name() == name)
+        .context("the cluster changed while it was being read; try again")
+}
+
+fn is_taken(session: &Session, name: &str) -> bool {
+    let state = session.cache.state();
+    state.inventory.deployments.contains_key(name) || state.inventory.vm_templates.contains_key(name)
+}
+
+fn dns_label(host: &str) -> String {
+    host.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-")
+}
+
+/// From the template's own id up, to stay among the templates.
+fn free_vmids<'a>(resources: &'a Resources, template: Option<&TemplateId>) -> impl Iterator<Item = u32> + use<'a> {
+    (template.map_or(100, |id| id.vmid)..u32::MAX).filter(|vmid| !resources.guests.contains_key(vmid))
+}
+
+/// The host's copy of the template, found by name. If there is none, says how to make it.
+fn template_for(
+    host: &str,
+    original: &TemplateId,
+    pve: &Pve,
+    free_vmids: &mut impl Iterator<Item = u32>,
+) -> anyhow::Result<TemplateId> {
+    let unknown = || format!("template {} is not on {}; run `pve-autoscaler doctor`", original.vmid, original.host);
+    let resources = pve.resources.get().with_context(unknown)?;
+    let name = resources.guests.get(&original.vmid).and_then(|row| row.name.as_ref()).with_context(unknown)?;
+    let mut guests = pve.host(host).reading.get().into_iter().flat_map(|reading| &reading.guests);
+    let copy =
+        guests.find(|(_, guest)| guest.template && !guest.container && guest.name == *name).map(|(vmid, _)| *vmid);
+    let is_shared = |store: &str| {
+        pve.host(host).storage.get().and_then(|storage| storage.store(store)).is_some_and(|store| store.shared)
+    };
+    let config = pve.templates.get(original).and_then(|fact| fact.get());
+    let on_shared_storage = config.is_some_and(|config| config.disks.iter().all(|disk| is_shared(&disk.store)));
+    if host == original.host || (copy.is_none() && on_shared_storage) {
+        return Ok(original.clone());
+    }
+    let vmid = copy.or_else(|| free_vmids.next()).context("no VMID is free")?;
+    if copy.is_none() {
+        output::note(&format!(
+            "# {host} has no template named {name}, and its group cannot grow until it does. On {}:",
+            original.host
+        ));
+        output::note(&format!("qm clone {} {vmid} --full --name {}", original.vmid, quoted(name)));
+        output::note(&format!("qm migrate {vmid} {} --with-local-disks", quoted(host)));
+        output::note(&format!("# Then on {host}:"));
+        output::note(&format!("qm template {vmid}"));
+    }
+    Ok(TemplateId { host: host.to_owned(), vmid })
+}
+
+/// What the host's memory holds now. At least 1, since the live limits keep a full host closed anyway.
+fn max_size(group: &Group) -> u32 {
+    for limit in
+        group.limits.iter().filter(|limit| limit.state == LimitState::Blocked && limit.name != LimitName::Template)
+    {
+        output::note(&format!("# {} cannot grow yet. {}", group.name(), limit.explain()));
+    }
+    let memory =
+        group.limits.iter().filter(|limit| matches!(limit.name, LimitName::ReservableMemory | LimitName::FreeMemory));
+    memory.filter_map(|limit| limit.nodes).min().unwrap_or(0).max(1)
+}

@@ -1,0 +1,145 @@
+//! Copies of a MachineDeployment and its template, in the API versions that they came in.
+
+use serde_json::{Map, Value, json};
+
+use crate::{
+    capi::parse::DEPLOYMENT_LABEL,
+    model::{
+        annotations::{CAPACITY, IGNORE_LIMITS, MAX_SIZE, MIN_SIZE, OPTIONS},
+        group::Group,
+        node_template::HOSTNAME,
+        objects::TemplateId,
+    },
+};
+
+pub const POOL_LABEL: &str = "node.cluster.x-k8s.io/pool";
+const CLUSTER_LABEL: &str = "cluster.x-k8s.io/cluster-name";
+/// Labels by which GitOps tools would claim, and then prune, a copy.
+const OWNERSHIP_LABELS: [&str; 4] = ["toolkit.fluxcd.io/", "argocd.argoproj.io/", "app.kubernetes.io/", "helm.sh/"];
+
+pub struct Source {
+    pub deployment: Value,
+    pub template: Value,
+}
+
+pub struct Draft {
+    pub name: String,
+    pub deployment: Value,
+    pub template: Value,
+}
+
+/// The object at a path, made if it is absent or something else.
+fn object_at<'a>(value: &'a mut Value, path: &[&str]) -> &'a mut Value {
+    let at = path.iter().fold(value, |value, key| &mut object_at(value, &[])[*key]);
+    if !at.is_object() {
+        *at = json!({});
+    }
+    at
+}
+
+fn remove(object: &mut Value, keys: &[&str]) {
+    object.as_object_mut().into_iter().for_each(|object| object.retain(|key, _| !keys.contains(&key.as_str())));
+}
+
+fn filtered(map: &Value, keep: impl Fn(&str) -> bool) -> Map<String, Value> {
+    map.as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(key, _)| keep(key))
+        .map(|(key, value)| (key.clone(), value.clone()))
+        .collect()
+}
+
+fn renamed(object: &Value, name: &str) -> Value {
+    let meta = &object["metadata"];
+    let labels = filtered(&meta["labels"], |key| {
+        key != DEPLOYMENT_LABEL && !OWNERSHIP_LABELS.iter().any(|owner| key.contains(owner))
+    });
+    let mut metadata = json!({"name": name, "namespace": meta["namespace"]});
+    if !labels.is_empty() {
+        metadata["labels"] = labels.into();
+    }
+    json!({"apiVersion": object["apiVersion"], "kind": object["kind"], "metadata": metadata, "spec": object["spec"]})
+}
+
+impl Source {
+    /// A copy that is a node group, and places its machines as the source does.
+    pub fn unchanged(&self, name: &str) -> Draft {
+        let mut deployment = renamed(&self.deployment, name);
+        let is_setting = |key: &str| key.starts_with(CAPACITY) || key.starts_with(OPTIONS) || key == IGNORE_LIMITS;
+        deployment["metadata"]["annotations"] =
+            filtered(&self.deployment["metadata"]["annotations"], is_setting).into();
+        remove(&mut deployment["spec"], &["replicas", "paused", "rolloutAfter"]);
+        object_at(&mut deployment, &["spec", "template", "spec", "infrastructureRef"])["name"] = name.into();
+        let mut draft = Draft { name: name.to_owned(), deployment, template: renamed(&self.template, name) };
+        draft.set_max_size(i32::MAX.unsigned_abs());
+        draft
+    }
+
+    pub fn pinned(&self, name: &str, stem: &str, host: &str, pve_template: Option<TemplateId>) -> Draft {
+        let mut draft = self.unchanged(name);
+        let machine = object_at(&mut draft.template, &["spec", "template", "spec"]);
+        match pve_template {
+            Some(TemplateId { host: source, vmid }) => {
+                remove(machine, &["templateSelector", "target"]);
+                (machine["sourceNode"], machine["templateID"], machine["allowedNodes"]) =
+                    (source.into(), vmid.into(), json!([host]));
+            }
+            None => machine["node"] = host.into(),
+        }
+
+        let is_v1beta1 = draft.deployment["apiVersion"].as_str().is_some_and(|version| version.ends_with("/v1beta1"));
+        let spec = object_at(&mut draft.deployment, &["spec"]);
+        let cluster = spec["clusterName"].as_str().unwrap_or_default().to_owned();
+        spec["selector"] = json!({"matchLabels": {CLUSTER_LABEL: cluster, DEPLOYMENT_LABEL: name}});
+        let labels = object_at(spec, &["template", "metadata", "labels"]);
+        if labels[POOL_LABEL].is_null() {
+            labels[POOL_LABEL] = stem.strip_prefix(&format!("{cluster}-")).unwrap_or(stem).into();
+        }
+        (labels[CLUSTER_LABEL], labels[DEPLOYMENT_LABEL]) = (cluster.into(), name.into());
+
+        // A surge needs room that a full host does not have.
+        remove(object_at(spec, &["rollout"]), &["after"]);
+        let strategy = object_at(spec, if is_v1beta1 { &["strategy"] } else { &["rollout", "strategy"] });
+        strategy["type"] = "RollingUpdate".into();
+        let rolling = object_at(strategy, &["rollingUpdate"]);
+        (rolling["maxSurge"], rolling["maxUnavailable"]) = (0.into(), 1.into());
+        remove(spec, if is_v1beta1 { &["rollout"] } else { &[] });
+        draft
+    }
+}
+
+impl Draft {
+    fn annotate(&mut self, key: &str, value: String) {
+        object_at(&mut self.deployment, &["metadata", "annotations"])[key] = value.into();
+    }
+
+    pub fn set_max_size(&mut self, max: u32) {
+        self.annotate(MIN_SIZE, "0".to_owned());
+        self.annotate(MAX_SIZE, max.to_string());
+    }
+
+    /// What the built-in `clusterapi` provider needs in order to scale from zero.
+    pub fn add_capacity(&mut self, like: &Group) {
+        let Some(node) = &like.node_template else { return };
+        for (key, resource) in
+            [("cpu", "cpu"), ("memory", "memory"), ("ephemeral-disk", "ephemeral-storage"), ("maxPods", "pods")]
+        {
+            if let Some(quantity) = node.allocatable.get(resource) {
+                self.annotate(&format!("{CAPACITY}{key}"), quantity.clone());
+            }
+        }
+        let mut labels = node.labels.clone();
+        labels.retain(|key, _| key != HOSTNAME && !key.ends_with("/zone"));
+        let pool = self.deployment["spec"]["template"]["metadata"]["labels"][POOL_LABEL].as_str();
+        labels.extend(pool.map(|pool| (POOL_LABEL.to_owned(), pool.to_owned())));
+        self.annotate(
+            &format!("{CAPACITY}labels"),
+            Vec::from_iter(labels.iter().map(|(key, value)| format!("{key}={value}"))).join(","),
+        );
+        if !node.taints.is_empty() {
+            let taints = node.taints.iter().map(|taint| format!("{}={}:{}", taint.key, taint.value, taint.effect));
+            self.annotate(&format!("{CAPACITY}taints"), Vec::from_iter(taints).join(","));
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! The `serve` command.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use anyhow::{Context, anyhow, ensure};
+use jiff::Timestamp;
+use tokio::{
+    net::TcpListener,
+    signal::unix::{SignalKind, signal},
+    time,
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    session::Session,
+    settings::{ServerSettings, Settings},
+};
+use crate::{
+    grpc::{self, Provider, Tls},
+    model::{report::Report, snapshot::Snapshot},
+    scaler::Writer,
+    telemetry::{Journal, Notice, http},
+};
+
+/// Longer than any write may take.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(6);
+
+/// Resolves on SIGTERM or Ctrl-C.
+pub fn termination() -> std::io::Result<impl Future<Output = ()>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}
+
+pub async fn run(settings: Settings, server: ServerSettings) -> anyhow::Result<()> {
+    let terminated = termination()?;
+    let tls = server.tls.map(Tls::load).transpose()?;
+    let insecure = settings.pve.insecure;
+    let mut session = Session::start(settings).await?;
+    let grpc_listener = bind("--grpc-listen", server.grpc_listen).await?;
+    let http_listener = bind("--http-listen", server.http_listen).await?;
+    let (grpc, http) = (grpc_listener.local_addr()?, http_listener.local_addr()?);
+    tracing::info!(%grpc, %http, version = env!("CARGO_PKG_VERSION"), "listening");
+    if insecure {
+        tracing::warn!("PVE's certificate is not verified, so the token can be intercepted");
+    }
+
+    let journal = Arc::new(Journal::new(session.metrics.clone(), session.cache.snapshots()));
+    start_telemetry(&mut session, &journal, http_listener, server.public_status);
+    let (deciding, refreshing, metrics) = (journal.clone(), journal.clone(), session.metrics.clone());
+    let writer = Writer::new(session.cache.clone(), session.api.clone(), session.poller.clone(), move |decision| {
+        deciding.decided(decision)
+    });
+    let writer = Arc::new(writer);
+    let provider = Provider {
+        cache: session.cache.clone(),
+        writer: writer.clone(),
+        on_refresh: Box::new(move || refreshing.refreshed()),
+    };
+    let on_call = Arc::new(move |method, code, took| metrics.call(method, code, took));
+    let shutdown = CancellationToken::new();
+    let mut grpc = tokio::spawn(grpc::serve(grpc_listener, tls, provider, on_call, shutdown.clone()));
+
+    let result = tokio::select! {
+        () = terminated => Ok(()),
+        result = supervise(&mut session) => result,
+        ended = &mut grpc => return Err(anyhow!("the gRPC server has died: {ended:?}")),
+    };
+    tracing::debug!("finishing the writes under way");
+    shutdown.cancel();
+    let _ = time::timeout(DRAIN_TIMEOUT, grpc).await;
+    writer.finish().await;
+    result
+}
+
+async fn bind(flag: &str, address: SocketAddr) -> anyhow::Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}; choose another {flag}"))
+}
+
+/// Returns only on a failure.
+async fn supervise(session: &mut Session) -> anyhow::Result<()> {
+    let snapshot = session.synced().await?;
+    let dry_run = session.cache.policy.dry_run;
+    let missing = session.missing_rights().await?.into_iter().filter(|need| !(dry_run && need.writes()));
+    let (optional, required): (Vec<_>, Vec<_>) = missing.partition(|need| need.optional);
+    let names = |needs: &[crate::capi::Need]| {
+        Vec::from_iter(needs.iter().map(|need| format!("{} {}", need.verb, need.plural))).join(", ")
+    };
+    ensure!(required.is_empty(), "RBAC does not let us {}; grant the rules that the Helm chart does", names(&required));
+    if !optional.is_empty() {
+        tracing::warn!("RBAC does not let us {}, so what needs that is skipped", names(&optional));
+    }
+    for (name, reason) in &snapshot.skipped {
+        tracing::info!(name, reason, "not scaling a MachineDeployment");
+    }
+    tracing::info!(groups = snapshot.groups.len(), hosts = snapshot.wanted.hosts.len(), dry_run, "ready");
+    drop(snapshot);
+    Err(session.tasks.failure().await)
+}
+
+fn start_telemetry(session: &mut Session, journal: &Arc<Journal>, listener: TcpListener, public_status: bool) {
+    let (cache, probed, recent) = (session.cache.clone(), session.cache.clone(), journal.clone());
+    let pages = http::Pages {
+        metrics: session.metrics.clone(),
+        empty: Report::new(&Snapshot::default(), &cache.policy, Vec::new(), Timestamp::now()),
+        report: Box::new(move || {
+            cache.is_ready().then(|| Report::new(&cache.snapshot(), &cache.policy, recent.recent(), Timestamp::now()))
+        }),
+        is_ready: Box::new(move || probed.is_ready()),
+        public_status,
+    };
+    session.tasks.spawn("HTTP", async move { drop(http::serve(listener, pages).await) });
+    let following = journal.clone();
+    session.tasks.spawn("journal", async move { following.follow_snapshots().await });
+    if session.cache.policy.dry_run {
+        return;
+    }
+    let (journal, api) = (journal.clone(), session.api.clone());
+    session.tasks.spawn("Events", async move {
+        loop {
+            for Notice { at, about, warning, reason, note, .. } in journal.next_events().await {
+                if let Some(about) = about
+                    && let Err(error) = api.event(&about, warning, reason, &note, at).await
+                {
+                    tracing::warn!("cannot record an Event: {error}");
+                    break;
+                }
+            }
+        }
+    });
+}

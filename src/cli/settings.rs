@@ -1,0 +1,134 @@
+//! Flags, then the environment, then the configuration file, then the defaults.
+
+use std::{
+    env,
+    net::{Ipv4Addr, SocketAddr},
+    path::PathBuf,
+    time::Duration,
+};
+
+use super::{
+    Usage,
+    args::{LogFormat, ServerArgs, SourceArgs},
+    config::{Config, OnStale},
+};
+use crate::{
+    grpc::TlsFiles,
+    model::{annotations::items, policy::Policy},
+    pve::{Access, Endpoint},
+};
+
+pub struct Settings {
+    pub policy: Policy,
+    pub kubeconfig: Option<PathBuf>,
+    pub workload_kubeconfig: Option<PathBuf>,
+    pub watch_timeout: Duration,
+    pub pve: Access,
+    pub poll_interval: Duration,
+}
+
+pub struct ServerSettings {
+    pub grpc_listen: SocketAddr,
+    pub tls: Option<TlsFiles>,
+    pub http_listen: SocketAddr,
+    pub public_status: bool,
+    pub log_format: LogFormat,
+}
+
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.trim().is_empty())
+}
+
+fn load(args: &SourceArgs) -> anyhow::Result<Config> {
+    args.config.as_deref().map_or_else(|| Ok(Config::default()), Config::load)
+}
+
+impl Settings {
+    pub fn for_reading(args: SourceArgs) -> anyhow::Result<Self> {
+        let file = load(&args)?;
+        Ok(Self::merge(args, file)?)
+    }
+
+    pub fn for_server(args: SourceArgs, server: ServerArgs) -> anyhow::Result<(Self, ServerSettings)> {
+        let mut file = load(&args)?;
+        let dry_run = server.dry_run.or(file.dry_run.0).unwrap_or(false);
+        let server = ServerSettings::merge(server, &mut file)?;
+        let mut settings = Self::merge(args, file)?;
+        settings.policy.dry_run = dry_run;
+        Ok((settings, server))
+    }
+
+    pub(super) fn merge(args: SourceArgs, file: Config) -> Result<Self, Usage> {
+        let pve = file.pve.unwrap_or_default();
+        let cluster = args.cluster_name.or(file.cluster_name.0).filter(|name| !name.is_empty());
+        let cluster = cluster
+            .ok_or_else(|| Usage("no cluster is named; set --cluster-name to the Cluster API cluster".to_owned()))?;
+        let namespace = args.namespace.or(file.namespace.0).filter(|name| !name.is_empty());
+
+        let mut policy = Policy::new(cluster, namespace.unwrap_or_else(|| "default".to_owned()));
+        policy.selector = args.group_selector.or(file.group_selector.0).unwrap_or_default();
+        policy.region = args.region.or(file.region.0).filter(|region| !region.is_empty());
+        policy.max_age = args.pve_max_age.or(pve.max_age.0).unwrap_or(policy.max_age);
+        policy.allow_stale = pve.on_stale.0 == Some(OnStale::Allow);
+        policy.divide_budgets = file.divide_budgets.0.unwrap_or(policy.divide_budgets);
+        policy.spare_addresses = file.spare_addresses.0.unwrap_or(policy.spare_addresses);
+        policy.defaults = file.defaults.unwrap_or_default().over(&policy.defaults);
+        policy.defaults.memory_reserve = args.memory_reserve.unwrap_or(policy.defaults.memory_reserve);
+        let hosts = file.hosts.into_iter().flatten();
+        policy.hosts = hosts.map(|(name, host)| (name, host.unwrap_or_default().over(&policy.defaults))).collect();
+
+        let poll_interval = args.pve_poll_interval.or(pve.poll_interval.0).unwrap_or(Duration::from_secs(10));
+        if policy.max_age < poll_interval * 3 / 2 {
+            let max_age = policy.max_age;
+            return Err(Usage(format!(
+                "readings would go stale between polls; make --pve-max-age ({max_age:?}) at least 1.5 times --pve-poll-interval ({poll_interval:?})"
+            )));
+        }
+        let urls =
+            if args.pve_url.is_empty() { variable("PROXMOX_URL").unwrap_or_default() } else { args.pve_url.join(",") };
+        let endpoints: Vec<Endpoint> =
+            items(&urls).map(str::parse).collect::<Result<_, &str>>().map_err(|why| Usage(why.to_owned()))?;
+        Ok(Self {
+            policy,
+            kubeconfig: args.kubeconfig.or(file.kubeconfig.0),
+            workload_kubeconfig: args.workload_kubeconfig.or(file.workload_kubeconfig.0),
+            watch_timeout: args.watch_timeout.or(file.watch_timeout.0).unwrap_or(Duration::from_secs(30)),
+            poll_interval,
+            pve: Access {
+                endpoints: if endpoints.is_empty() { pve.url.0 } else { endpoints },
+                token: variable("PROXMOX_TOKEN").map(Into::into).zip(variable("PROXMOX_SECRET").map(Into::into)),
+                credentials_dir: args.pve_credentials_dir.or(pve.credentials_dir.0),
+                ca_file: args.pve_ca_file.or(pve.ca_file.0),
+                fingerprints: if args.pve_fingerprint.is_empty() { pve.fingerprint.0 } else { args.pve_fingerprint },
+                server_name: args.pve_server_name.or(pve.server_name.0),
+                insecure: args.pve_insecure.or(pve.insecure.0).unwrap_or(false),
+            },
+        })
+    }
+}
+
+impl ServerSettings {
+    fn merge(args: ServerArgs, file: &mut Config) -> Result<Self, Usage> {
+        let loopback = |port| SocketAddr::from((Ipv4Addr::LOCALHOST, port));
+        let grpc_listen = args.grpc_listen.or(file.grpc_listen.0).unwrap_or(loopback(8086));
+        let insecure = args.insecure_grpc.or(file.insecure_grpc.0).unwrap_or(false);
+        let (cert, key) = (args.tls_cert.or(file.tls_cert.0.take()), args.tls_key.or(file.tls_key.0.take()));
+        let tls = match (cert, key, args.tls_client_ca.or(file.tls_client_ca.0.take())) {
+            (Some(cert), Some(key), Some(client_ca)) => Some(TlsFiles { cert, key, client_ca }),
+            (None, None, None) if insecure || grpc_listen.ip().to_canonical().is_loopback() => None,
+            (None, None, None) => {
+                return Err(Usage(format!(
+                    "anybody who reaches {grpc_listen} could remove nodes; set --tls-cert, --tls-key and --tls-client-ca, or --insecure-grpc"
+                )));
+            }
+            _ => return Err(Usage("TLS needs all of --tls-cert, --tls-key and --tls-client-ca".to_owned())),
+        };
+        Ok(Self {
+            grpc_listen,
+            tls,
+            http_listen: args.http_listen.or(file.http_listen.0).unwrap_or(loopback(8087)),
+            public_status: args.public_status.or(file.public_status.0).unwrap_or(false),
+            log_format: args.log_format.or(file.log_format.0).unwrap_or_default(),
+        })
+    }
+}

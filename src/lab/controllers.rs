@@ -1,0 +1,150 @@
+//! Stand-ins for Cluster API, the Proxmox providers, IPAM and the kubelet. Each pass turns a view into writes.
+
+mod deployment;
+mod ipam;
+mod kubelet;
+mod machine;
+mod machine_set;
+mod scheduler;
+mod vm;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use jiff::Timestamp;
+pub use kubelet::node;
+use serde_json::{Value, json};
+
+use super::{
+    kube::{Flavour, Object, Write},
+    manifests::patched,
+    pve::Pve,
+};
+
+/// Listed in this order, so that a mark is never older than the `replicas` that follows it.
+pub const WATCHED: [&str; 10] = [
+    "clusters",
+    "machinedeployments",
+    "machinesets",
+    "machines",
+    "proxmoxclusters",
+    "proxmoxmachinetemplates",
+    "proxmoxmachines",
+    "inclusterippools",
+    "ipaddressclaims",
+    "nodes",
+];
+
+pub struct View {
+    pub flavour: Flavour,
+    pub objects: BTreeMap<&'static str, Vec<Arc<Value>>>,
+    pub now: Timestamp,
+}
+
+impl View {
+    pub fn all(&self, plural: &str) -> impl Iterator<Item = &Value> + Clone {
+        self.objects[plural].iter().map(|object| &**object)
+    }
+
+    pub fn get(&self, plural: &str, name: &str) -> Option<&Value> {
+        self.all(plural).find(|object| object.name() == name)
+    }
+
+    fn is_paused(&self, object: &Value) -> bool {
+        let cluster = self.get("clusters", object["spec"]["clusterName"].text());
+        !object["metadata"]["annotations"]["cluster.x-k8s.io/paused"].is_null()
+            || cluster.is_some_and(|cluster| cluster["spec"]["paused"] == true)
+    }
+}
+
+/// What writes a Node's providerID.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Ccm {
+    /// The kubelet, from cloud-init. No topology labels.
+    #[default]
+    Kubelet,
+    /// The Proxmox CCM with `provider: capmox`.
+    Capmox,
+    /// The Proxmox CCM as it comes.
+    RegionAndVmid,
+    Talos,
+    Absent,
+}
+
+/// A Machine that a MachineSet deleted.
+#[derive(Clone, Debug)]
+pub struct Removed {
+    pub name: String,
+    pub group: String,
+    pub marked: bool,
+    /// A rollout was replacing its set.
+    pub outdated: bool,
+}
+
+/// The stand-ins' settings, and what they have to report.
+#[derive(Clone, Default)]
+pub struct Controllers {
+    pub ccm: Ccm,
+    /// Real Cluster API and CAPMOX are running, so only IPAM and the kubelet stand in.
+    pub real_managers: bool,
+    pub deployments_stopped: bool,
+    /// Like a failing preflight check.
+    pub creation_stopped: bool,
+    /// Like a drain that does not end.
+    pub deletion_stopped: bool,
+    pub vms_stopped: bool,
+    pub kubelets_stopped: bool,
+    pub boot_time: Duration,
+    pub deletion_time: Duration,
+    /// A host's clones fail on the store's lock beyond this many at once.
+    pub clone_lock_limit: Option<usize>,
+    /// Each Machine whose VM was refused or failed, and why.
+    pub refused: BTreeMap<String, String>,
+    pub removed: Vec<Removed>,
+    /// Machines whose deletion destroyed a guest of another name.
+    pub destroyed_by_mistake: BTreeSet<String>,
+    /// Guests whose Node has been made, which happens once.
+    registered: BTreeSet<String>,
+    serial: u64,
+}
+
+impl Controllers {
+    pub fn pass(&mut self, view: &View, pve: &mut Pve) -> Vec<Write> {
+        let mut writes = Vec::new();
+        if !self.real_managers {
+            deployment::reconcile(self, view, &mut writes);
+            machine_set::reconcile(self, view, &mut writes);
+            machine::reconcile(self, view, &mut writes);
+            vm::reconcile(self, view, pve, &mut writes);
+        }
+        ipam::reconcile(self, view, &mut writes);
+        kubelet::reconcile(self, view, pve, &mut writes);
+        writes
+    }
+
+    /// Five letters that sort in no useful order.
+    fn suffix(&mut self) -> String {
+        self.serial += 1;
+        let mixed = self.serial.wrapping_mul(2_654_435_761) % 20u64.pow(5);
+        (0..5).map(|place| b"bcdfghjklmnpqrstvwxz"[(mixed / 20u64.pow(place) % 20) as usize] as char).collect()
+    }
+}
+
+fn owned_by(object: Value, owner: &Value) -> Value {
+    let reference = json!({"apiVersion": owner["apiVersion"], "kind": owner["kind"], "name": owner.name(), "uid": owner["metadata"]["uid"], "controller": true});
+    patched(object, &json!({"metadata": {"ownerReferences": [reference]}}))
+}
+
+/// A status write, unless it would change nothing.
+fn set_status(writes: &mut Vec<Write>, plural: &str, object: &Value, status: Value) {
+    if status.as_object().unwrap().iter().any(|(key, value)| object["status"][key] != *value) {
+        writes.push(Write::status(plural, object.name(), status));
+    }
+}
+
+fn without_finalizers(plural: &str, object: &Value) -> Write {
+    Write::patch(plural, object.name(), json!({"metadata": {"finalizers": null}}))
+}

@@ -1,0 +1,74 @@
+//! The MachineDeployment controller. It chooses which MachineSet shrinks without looking at any mark.
+
+use serde_json::{Value, json};
+
+use super::{Controllers, View, owned_by, set_status};
+use crate::lab::{
+    kube::{Object, Write},
+    manifests::{DEPLOYMENT_LABEL, MIN_SIZE, patched},
+};
+
+pub fn is_current(set: &Value, deployment: &Value) -> bool {
+    set["spec"]["template"]["spec"] == deployment["spec"]["template"]["spec"]
+}
+
+fn replicas(object: &Value) -> u64 {
+    object["spec"]["replicas"].number()
+}
+
+pub fn reconcile(lab: &mut Controllers, view: &View, writes: &mut Vec<Write>) {
+    for deployment in view.all("machinedeployments").filter(|deployment| !view.is_paused(deployment)) {
+        if lab.deployments_stopped {
+            return;
+        }
+        let (name, spec) = (deployment.name(), &deployment["spec"]);
+        if spec["replicas"].is_null() {
+            // In a real cluster this is the webhook's doing.
+            let min: u64 = deployment["metadata"]["annotations"][MIN_SIZE].text().parse().unwrap_or(1);
+            writes.push(Write::patch("machinedeployments", name, json!({"spec": {"replicas": min}})));
+            continue;
+        }
+        let mut sets: Vec<&Value> = view.all("machinesets").filter(|set| set.is_owned_by(deployment)).collect();
+        sets.sort_by_key(|set| (set["metadata"]["creationTimestamp"].text(), set.name()));
+        let total = |field: &str| sets.iter().map(|set| set["status"][field].number()).sum::<u64>();
+        let status = json!({"observedGeneration": deployment["metadata"]["generation"], "replicas": total("replicas"), "readyReplicas": total("readyReplicas")});
+        set_status(writes, "machinedeployments", deployment, status);
+
+        match sets.iter().find(|set| is_current(set, deployment)) {
+            Some(current) => roll(deployment, current, &sets, writes),
+            None => {
+                let set_spec = json!({"clusterName": spec["clusterName"], "replicas": 0, "selector": spec["selector"], "template": spec["template"]});
+                let set = view.flavour.object("machinesets", &format!("{name}-{}", lab.suffix()), set_spec);
+                writes.push(Write::create(owned_by(
+                    patched(set, &json!({"metadata": {"labels": {DEPLOYMENT_LABEL: name}}})),
+                    deployment,
+                )));
+            }
+        }
+    }
+}
+
+/// The new set shrinks only if it alone is too large. Otherwise the old ones do, the oldest first.
+fn roll(deployment: &Value, current: &Value, sets: &[&Value], writes: &mut Vec<Write>) {
+    let spec = &deployment["spec"];
+    let rolling = &spec["rollout"].get("strategy").unwrap_or(&spec["strategy"])["rollingUpdate"];
+    let (wanted, surge) = (replicas(deployment), rolling["maxSurge"].as_u64().unwrap_or(1));
+    let mut resize = |set: &Value, size: u64| {
+        if size != replicas(set) {
+            writes.push(Write::patch("machinesets", set.name(), json!({"spec": {"replicas": size}})));
+        }
+    };
+    // A Machine that is still being deleted keeps its slot.
+    let occupied: u64 = sets.iter().map(|set| replicas(set).max(set["status"]["replicas"].number())).sum();
+    resize(current, wanted.min(replicas(current) + (wanted + surge).saturating_sub(occupied)));
+
+    let ready = |set: &Value| set["status"]["readyReplicas"].number().min(replicas(set));
+    let least_available = wanted.saturating_sub(rolling["maxUnavailable"].number());
+    let total: u64 = sets.iter().map(|set| replicas(set)).sum();
+    let mut spare = total.saturating_sub(least_available + replicas(current) - ready(current));
+    for old in sets.iter().filter(|set| set.name() != current.name()) {
+        let taken = spare.min(replicas(old));
+        resize(old, replicas(old) - taken);
+        spare -= taken;
+    }
+}

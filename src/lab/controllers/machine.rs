@@ -1,0 +1,63 @@
+//! The Machine controller. It finds a Node only by the exact providerID.
+
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::{Controllers, View, set_status, vm::is_provisioned, without_finalizers};
+use crate::lab::kube::{Flavour, Object, Write};
+
+pub const UNINITIALIZED: &str = "node.cluster.x-k8s.io/uninitialized";
+
+pub fn reconcile(lab: &Controllers, view: &View, writes: &mut Vec<Write>) {
+    for machine in view.all("machines") {
+        let vm = view.get("proxmoxmachines", machine["spec"]["infrastructureRef"]["name"].text());
+        if let Ok(since) = machine["metadata"]["deletionTimestamp"].text().parse::<Timestamp>() {
+            if !lab.deletion_stopped && view.now >= since + lab.deletion_time {
+                delete(view, machine, vm, writes);
+            }
+        } else if let Some(vm) = vm {
+            follow(view, machine, vm, writes);
+        }
+    }
+}
+
+fn delete(view: &View, machine: &Value, vm: Option<&Value>, writes: &mut Vec<Write>) {
+    match vm {
+        Some(vm) if vm.is_deleting() => {}
+        Some(vm) => writes.push(Write::delete("proxmoxmachines", vm.name())),
+        None => {
+            writes.extend(
+                view.get("nodes", machine["status"]["nodeRef"]["name"].text())
+                    .map(|node| Write::delete("nodes", node.name())),
+            );
+            writes.push(without_finalizers("machines", machine));
+        }
+    }
+}
+
+fn follow(view: &View, machine: &Value, vm: &Value, writes: &mut Vec<Write>) {
+    if view.flavour != Flavour::Current && !vm["status"]["failureReason"].is_null() {
+        let status = json!({"phase": "Failed", "failureReason": vm["status"]["failureReason"], "failureMessage": vm["status"]["failureMessage"]});
+        set_status(writes, "machines", machine, status);
+    }
+    let provider_id = &vm["spec"]["providerID"];
+    if !is_provisioned(vm) || !machine["status"]["nodeRef"].is_null() {
+        return;
+    }
+    if machine["spec"]["providerID"] != *provider_id {
+        writes.push(Write::patch("machines", machine.name(), json!({"spec": {"providerID": provider_id}})));
+    }
+    let Some(node) = view.all("nodes").find(|node| node["spec"]["providerID"] == *provider_id) else { return };
+    let taints: Vec<_> = node["spec"]["taints"].list().iter().filter(|taint| taint["key"] != UNINITIALIZED).collect();
+    if taints.len() == node["spec"]["taints"].list().len() {
+        return writes.push(Write::status(
+            "machines",
+            machine.name(),
+            json!({"phase": "Running", "nodeRef": {"name": node.name()}}),
+        ));
+    }
+    let mut labels = machine["metadata"]["labels"].as_object().cloned().unwrap_or_default();
+    labels.retain(|key, _| key.starts_with("node.cluster.x-k8s.io/"));
+    let metadata = json!({"labels": labels, "resourceVersion": node["metadata"]["resourceVersion"]});
+    writes.push(Write::patch("nodes", node.name(), json!({"metadata": metadata, "spec": {"taints": taints}})));
+}

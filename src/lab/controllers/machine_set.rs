@@ -1,0 +1,67 @@
+//! The MachineSet controller, with Cluster API's order of deletion.
+
+use serde_json::{Value, json};
+
+use super::{Controllers, Removed, View, deployment, owned_by, set_status};
+use crate::lab::{
+    kube::{Object, Write},
+    manifests::{DEPLOYMENT_LABEL, MARK, patched},
+};
+
+fn is_healthy(machine: &Value, view: &View) -> bool {
+    let node = view.get("nodes", machine["status"]["nodeRef"]["name"].text());
+    node.is_some_and(|node| node["status"]["conditions"][0]["status"] == "True")
+}
+
+fn is_marked(machine: &Value) -> bool {
+    !machine["metadata"]["annotations"][MARK].is_null()
+}
+
+pub fn reconcile(lab: &mut Controllers, view: &View, writes: &mut Vec<Write>) {
+    for set in view.all("machinesets").filter(|set| !view.is_paused(set)) {
+        let mut machines: Vec<&Value> = view.all("machines").filter(|machine| machine.is_owned_by(set)).collect();
+        let ready = machines.iter().filter(|machine| !machine.is_deleting() && is_healthy(machine, view)).count();
+        let (group, wanted) =
+            (set["metadata"]["labels"][DEPLOYMENT_LABEL].text(), set["spec"]["replicas"].number() as usize);
+
+        if !lab.creation_stopped {
+            (machines.len()..wanted).for_each(|_| create(lab, view, set, writes));
+        }
+        // Deleting Machines count, and go first: that is how one absorbs a decrement meant for another.
+        machines.sort_by_key(|machine| {
+            (!machine.is_deleting(), !is_marked(machine), is_healthy(machine, view), machine.name())
+        });
+        for victim in
+            machines.iter().take(machines.len().saturating_sub(wanted)).filter(|machine| !machine.is_deleting())
+        {
+            let outdated =
+                view.get("machinedeployments", group).is_some_and(|owner| !deployment::is_current(set, owner));
+            lab.removed.push(Removed {
+                name: victim.name().to_owned(),
+                group: group.to_owned(),
+                marked: is_marked(victim),
+                outdated,
+            });
+            writes.push(Write::delete("machines", victim.name()));
+        }
+        let status = json!({"observedGeneration": set["metadata"]["generation"], "replicas": machines.len(), "readyReplicas": ready});
+        set_status(writes, "machinesets", set, status);
+    }
+}
+
+fn create(lab: &mut Controllers, view: &View, set: &Value, writes: &mut Vec<Write>) {
+    let (template, flavour) = (&set["spec"]["template"], view.flavour);
+    let Some(vm_template) = view.get("proxmoxmachinetemplates", template["spec"]["infrastructureRef"]["name"].text())
+    else {
+        return;
+    };
+    let name = format!("{}-{}", set.name(), lab.suffix());
+    let mut labels = template["metadata"]["labels"].clone();
+    labels[DEPLOYMENT_LABEL] = set["metadata"]["labels"][DEPLOYMENT_LABEL].clone();
+    let metadata = json!({"metadata": {"labels": labels, "finalizers": ["lab.invalid/stand-in"]}});
+    let vm = flavour.object("proxmoxmachines", &name, vm_template["spec"]["template"]["spec"].clone());
+    let spec =
+        patched(template["spec"].clone(), &json!({"infrastructureRef": flavour.reference("proxmoxmachines", &name)}));
+    let machine = owned_by(flavour.object("machines", &name, spec), set);
+    writes.extend([vm, machine].map(|object| Write::create(patched(object, &metadata))));
+}

@@ -1,0 +1,190 @@
+//! A simulated Proxmox VE cluster.
+
+mod actions;
+mod reads;
+mod server;
+mod writes;
+
+use std::{collections::BTreeMap, time::Duration};
+
+pub use actions::CloneOrder;
+use jiff::Timestamp;
+pub use server::{Endpoint, Mode};
+
+use super::GIB;
+
+pub const TOKEN_ID: &str = "autoscaler@pve!lab";
+pub const TOKEN_SECRET: &str = "5ec2e7a1-0000-4000-8000-000000000001";
+
+/// A status code, and the reason that PVE puts in the status line.
+pub type Failure = (u16, String);
+
+#[derive(Clone)]
+pub struct Pve {
+    /// The major version, which shapes the replies.
+    pub version: u8,
+    pub hosts: BTreeMap<String, Host>,
+    pub guests: BTreeMap<u32, Guest>,
+    /// Votes beyond the hosts' own.
+    pub qdevice: bool,
+    pub secret: String,
+    /// What the token may do on `/`.
+    pub privileges: Vec<&'static str>,
+    /// Guests on which the token has `NoAccess`.
+    pub denied: Vec<u32>,
+    /// How long each stage of a clone takes.
+    pub stage: Duration,
+    /// Answers to give instead, by the end of the path.
+    pub canned: BTreeMap<String, Canned>,
+    pub requests: Vec<String>,
+    /// The most requests that any one host has had open at once.
+    pub most_concurrent: usize,
+    open: BTreeMap<String, usize>,
+    /// The guests as last broadcast, which is what `/cluster/resources` describes.
+    broadcast: (Timestamp, BTreeMap<u32, Guest>),
+    serial: u64,
+}
+
+#[derive(Clone)]
+pub enum Canned {
+    Body(String),
+    Redirect(String),
+    Fail(Failure),
+    Hang,
+}
+
+#[derive(Clone)]
+pub struct Host {
+    pub online: bool,
+    pub maintenance: bool,
+    /// Cut off from the other hosts, though it still answers.
+    pub isolated: bool,
+    pub cpus: u64,
+    pub memory: u64,
+    /// Memory that no guest accounts for.
+    pub own_use: u64,
+    pub stores: BTreeMap<String, Store>,
+    pub bridges: BTreeMap<String, Bridge>,
+}
+
+#[derive(Clone)]
+pub struct Store {
+    pub plugin: &'static str,
+    pub size: u64,
+    pub shared: bool,
+    pub active: bool,
+}
+
+#[derive(Clone)]
+pub struct Bridge {
+    pub vlan_aware: bool,
+    pub port: Option<String>,
+}
+
+#[derive(Clone, Default, PartialEq)]
+pub struct Guest {
+    pub name: String,
+    pub host: String,
+    pub container: bool,
+    pub template: bool,
+    pub started: Option<Timestamp>,
+    pub lock: Option<&'static str>,
+    pub memory: u64,
+    pub cores: u64,
+    pub sockets: u64,
+    pub store: String,
+    pub disk: u64,
+    pub bridge: String,
+    pub vlan: Option<u64>,
+    pub tags: String,
+    pub uuid: String,
+    /// Made for a Machine, so that a kubelet runs in it.
+    pub is_node: bool,
+    /// Further configuration keys, as they were set.
+    pub extra: BTreeMap<String, serde_json::Value>,
+    pub cloning: Option<actions::Cloning>,
+}
+
+impl Guest {
+    pub fn stopped(name: &str, host: &str, memory: u64) -> Self {
+        let (name, host, store, bridge) =
+            (name.to_owned(), host.to_owned(), "local-lvm".to_owned(), "vmbr0".to_owned());
+        Self { name, host, memory, store, bridge, cores: 1, sockets: 1, disk: 4 * GIB, ..Self::default() }
+    }
+
+    pub fn running(name: &str, host: &str, memory: u64) -> Self {
+        Self { started: Some(Timestamp::UNIX_EPOCH), ..Self::stopped(name, host, memory) }
+    }
+
+    pub fn template(host: &str) -> Self {
+        Self { template: true, tags: "k8s;ubuntu".to_owned(), ..Self::stopped("ubuntu-k8s", host, GIB) }
+    }
+
+    /// A fresh node has touched only half of what it was promised.
+    fn resident(&self) -> u64 {
+        self.started.map_or(0, |_| if self.is_node { self.memory / 2 } else { self.memory })
+    }
+}
+
+impl Host {
+    pub fn new(cpus: u64, memory: u64) -> Self {
+        let store = Store { plugin: "lvmthin", size: 800 * GIB, shared: false, active: true };
+        Self {
+            online: true,
+            maintenance: false,
+            isolated: false,
+            cpus,
+            memory,
+            own_use: GIB * 3 / 2,
+            stores: [("local-lvm".to_owned(), store)].into(),
+            bridges: [("vmbr0".to_owned(), Bridge { vlan_aware: true, port: Some("eno1".to_owned()) })].into(),
+        }
+    }
+}
+
+impl Pve {
+    /// The reference lab, `homelab`.
+    pub fn reference() -> Self {
+        let hosts = [("pv1-1", Host::new(16, 31_353_262_080)), ("pv1-2", Host::new(12, 43_916_042_240))];
+        Self {
+            version: 9,
+            hosts: hosts.map(|(name, host)| (name.to_owned(), host)).into(),
+            guests: [(101, Guest::template("pv1-1")), (9101, Guest::template("pv1-2"))].into(),
+            qdevice: false,
+            secret: TOKEN_SECRET.to_owned(),
+            privileges: vec!["Sys.Audit", "VM.Audit", "Datastore.Audit", "SDN.Audit"],
+            denied: Vec::new(),
+            stage: Duration::ZERO,
+            canned: BTreeMap::new(),
+            requests: Vec::new(),
+            most_concurrent: 0,
+            open: BTreeMap::new(),
+            broadcast: Default::default(),
+            serial: 0,
+        }
+    }
+
+    pub fn host(&mut self, name: &str) -> &mut Host {
+        self.hosts.get_mut(name).unwrap()
+    }
+
+    pub fn guest(&mut self, vmid: u32) -> &mut Guest {
+        self.guests.get_mut(&vmid).unwrap()
+    }
+
+    pub fn on(&self, host: &str) -> impl Iterator<Item = (&u32, &Guest)> {
+        self.guests.iter().filter(move |(_, guest)| guest.host == host)
+    }
+
+    pub fn is_quorate(&self) -> bool {
+        let votes =
+            self.hosts.values().filter(|host| host.online && !host.isolated).count() + usize::from(self.qdevice);
+        votes * 2 > self.hosts.len() + usize::from(self.qdevice)
+    }
+
+    fn used_space(&self, host: &str, store: &str) -> u64 {
+        let shared = self.hosts[host].stores.get(store).is_some_and(|store| store.shared);
+        let here = |guest: &&Guest| guest.store == store && (shared || guest.host == host);
+        self.guests.values().filter(here).map(|guest| guest.disk).sum()
+    }
+}
