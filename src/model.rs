@@ -30,7 +30,7 @@ pub mod snapshot;
 pub mod units;
 
 #[cfg(test)]
-pub mod tests;
+mod tests;
 
 /// Declares a closed set of values that have stable names in metrics, JSON and configuration.
 macro_rules! named_enum {

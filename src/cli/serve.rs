@@ -70,7 +70,7 @@ pub async fn run(settings: Settings, server: ServerSettings) -> anyhow::Result<(
         result = supervise(&mut session) => result,
         ended = &mut grpc => return Err(anyhow!("the gRPC server has died: {ended:?}")),
     };
-    tracing::debug!("finishing the writes under way");
+    tracing::info!("shutting down");
     shutdown.cancel();
     let _ = time::timeout(DRAIN_TIMEOUT, grpc).await;
     writer.finish().await;

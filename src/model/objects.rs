@@ -47,6 +47,8 @@ pub struct Blueprint {
 pub struct Deployment {
     pub meta: Meta,
     pub generation: i64,
+    /// Its controller has seen the current spec.
+    pub observed: bool,
     pub cluster: String,
     pub labels: Labels,
     pub annotations: Labels,

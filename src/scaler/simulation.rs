@@ -1,1 +1,109 @@
+//! Drives the real planning and writing code through random histories, on a paused clock.
+//!
+//! `SIM_HISTORIES` sets how many, and `SIM_SEED` the first seed. A seed always gives the same history.
 
+mod actions;
+mod judge;
+mod replica;
+mod world;
+
+use std::{
+    collections::BTreeMap,
+    env,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use fastrand::Rng;
+use tokio::time;
+
+use crate::lab::{controllers::Ccm, kube::Flavour};
+use replica::Replica;
+use world::World;
+
+const STEPS: usize = 45;
+
+type Shared = Arc<Mutex<World>>;
+
+struct History {
+    world: Shared,
+    /// The one that cluster-autoscaler calls, then a standby.
+    replicas: [Replica; 2],
+    rng: Rng,
+}
+
+impl History {
+    async fn run(mut world: World, seed: u64) -> BTreeMap<&'static str, u64> {
+        world.begin(seed);
+        let world = Arc::new(Mutex::new(world));
+        let mut history =
+            Self { replicas: [Replica::start(&world), Replica::start(&world)], rng: Rng::with_seed(!seed), world };
+        for _ in 0..STEPS {
+            history.act().await;
+            let pause = Duration::from_millis(history.rng.u64(0..700));
+            history.pass(pause).await;
+        }
+        history.settle().await;
+        std::mem::take(&mut history.world.lock().unwrap().judge.seen)
+    }
+
+    /// Lets time go by. Controllers and watches each take their turn only now and then.
+    async fn pass(&mut self, time: Duration) {
+        time::sleep(time).await;
+        self.world.lock().unwrap().maybe_reconcile();
+        self.replicas[0].catch_up(Some(&mut self.rng));
+        let snapshot = self.replicas[0].cache.publish();
+        judge::check_instances(&snapshot, &self.replicas[0].cache.state().inventory);
+        self.world.lock().unwrap().check();
+    }
+
+    /// With the faults over, no mark or record may be left, and every group must have its replicas.
+    async fn settle(&mut self) {
+        time::sleep(Duration::from_secs(10)).await;
+        for _ in 0..40 {
+            self.world.lock().unwrap().heal();
+            self.world.lock().unwrap().reconcile_fully();
+            self.replicas[0].catch_up(None);
+            self.replicas[0].refresh();
+            time::sleep(Duration::from_secs(31)).await;
+            let mut world = self.world.lock().unwrap();
+            world.check();
+            if world.unsettled().is_none() {
+                return;
+            }
+        }
+        let unsettled = self.world.lock().unwrap().unsettled();
+        panic!("it never settled: {unsettled:?}");
+    }
+}
+
+#[test]
+fn random_histories_lose_no_machine_and_settle() {
+    let number = |name, default| env::var(name).map_or(default, |value: String| value.parse::<u64>().unwrap());
+    let (first, count) = (number("SIM_SEED", 0), number("SIM_HISTORIES", 300));
+    let kinds = [
+        (Flavour::Current, Ccm::Kubelet),
+        (Flavour::Legacy, Ccm::Kubelet),
+        (Flavour::Current, Ccm::RegionAndVmid),
+        (Flavour::Legacy, Ccm::Absent),
+    ];
+    let starts = kinds.map(|(flavour, ccm)| World::prepared(flavour, ccm));
+    let mut seen: BTreeMap<&str, u64> = BTreeMap::new();
+    for seed in first..first + count {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+        let start = starts[[0, 1, 0, 2, 0, 1, 3][(seed % 7) as usize]].clone();
+        let outcome = catch_unwind(AssertUnwindSafe(|| runtime.block_on(History::run(start, seed))));
+        let counts = outcome.unwrap_or_else(|_| {
+            panic!("history {seed} failed; repeat it with SIM_SEED={seed} SIM_HISTORIES=1 SIM_TRACE=1")
+        });
+        counts.into_iter().for_each(|(what, count)| *seen.entry(what).or_default() += count);
+    }
+    println!("{count} histories: {seen:?}");
+    // A simulation that never reaches the hard cases would pass for nothing.
+    for what in
+        ["decrement", "increase", "conflict", "lost reply", "survivor deleted", "mark cleared", "refusal", "restart"]
+    {
+        assert!(count < 300 || seen.contains_key(what), "no history had a {what}");
+    }
+}

@@ -12,6 +12,10 @@ fn is_paused(object: Fields<'_>) -> bool {
     object.flag("spec.paused") || object.entry("metadata.annotations", "cluster.x-k8s.io/paused").is_some()
 }
 
+fn is_observed(object: Fields<'_>) -> bool {
+    object.int("status.observedGeneration") >= object.int("metadata.generation")
+}
+
 fn deployment_label(object: Fields<'_>) -> Option<String> {
     object.entry("metadata.labels", DEPLOYMENT_LABEL).map(String::from)
 }
@@ -55,6 +59,7 @@ pub fn deployment(deployment: Fields<'_>) -> Deployment {
     Deployment {
         meta: Meta::default(),
         generation: deployment.int("metadata.generation").unwrap_or(0),
+        observed: is_observed(deployment),
         cluster: deployment.text("spec.clusterName"),
         labels: deployment.map("metadata.labels"),
         annotations,
@@ -94,7 +99,7 @@ pub fn machine_set(set: Fields<'_>) -> MachineSet {
         meta: Meta::default(),
         replicas: set.count("spec.replicas").unwrap_or(0),
         observed_replicas: set.count("status.replicas").unwrap_or(0),
-        observed: set.int("status.observedGeneration") >= set.int("metadata.generation"),
+        observed: is_observed(set),
         blueprint: blueprint(set),
         deployment_label: deployment_label(set),
     }

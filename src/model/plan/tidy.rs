@@ -5,8 +5,14 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 
 use crate::model::{
-    annotations::Record, group::Group, holds::HoldReason, instances::count, member::Member, objects::Machine,
-    snapshot::Snapshot, units::age,
+    annotations::Record,
+    group::Group,
+    holds::HoldReason,
+    instances::count,
+    member::Member,
+    objects::{Machine, MachineSet},
+    snapshot::Snapshot,
+    units::age,
 };
 
 /// By then no write that relied on a mark can still land, whichever replica of the provider sent it.
@@ -36,7 +42,8 @@ pub fn plan(snapshot: &Snapshot, group: &Group, began: Timestamp) -> Tidy {
         |keep: &dyn Fn(&Member) -> bool| group.members.iter().filter(|m| keep(m)).map(|m| m.machine.clone()).collect();
     // Taking the mark off a recorded Machine is how an operator keeps it.
     let condemned = |member: &Member| member.recorded && member.machine.mark.is_some() && !member.machine.meta.deleting;
-    let absorbed = group.holds.is_empty() && has_nothing_left_to_remove(group);
+    let absorbed =
+        has_nothing_left_to_remove(group) && group.holds.iter().all(|hold| hold.reason != HoldReason::HostOffline);
 
     let pending = |entry: &&String| {
         let member = group.members.iter().find(|member| member.machine.meta.uid == **entry);
@@ -56,9 +63,13 @@ pub fn plan(snapshot: &Snapshot, group: &Group, began: Timestamp) -> Tidy {
 /// CAPI has seen the lower `replicas` and will delete no more. Until then, deleting a Machine ourselves could
 /// free the decrement for another.
 fn has_nothing_left_to_remove(group: &Group) -> bool {
-    let replicas = group.deployment.replicas;
-    let passed_on = group.sets.iter().map(|set| u64::from(set.replicas)).sum::<u64>() == u64::from(replicas);
-    passed_on
-        && group.sets.iter().all(|set| set.observed)
-        && count(group.members.iter().filter(|member| !member.machine.meta.deleting)) <= replicas
+    let Group { deployment, sets, members, holds, .. } = group;
+    let rolling_out = holds.iter().any(|hold| hold.reason == HoldReason::Rollout);
+    let adds_up = sets.iter().map(|set| u64::from(set.replicas)).sum::<u64>() == u64::from(deployment.replicas);
+    let is_content = |set: &Arc<MachineSet>| {
+        let machines = members.iter().map(|member| &member.machine.meta);
+        set.observed
+            && count(machines.filter(|m| !m.deleting && m.owner.as_ref() == Some(&set.meta.uid))) <= set.replicas
+    };
+    deployment.observed && (adds_up || rolling_out) && sets.iter().all(is_content)
 }

@@ -1,0 +1,222 @@
+//! What can happen next: calls from cluster-autoscaler, and everything that goes wrong around them.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::{History, Replica};
+use crate::{
+    lab::{
+        GIB, ONE, TWO,
+        caller::id,
+        kube::{Object, Write},
+        manifests::MARK,
+        pve::Guest,
+    },
+    model::{
+        instances::{PendingId, Subject},
+        plan::removal::Request,
+        snapshot::NodeKey,
+    },
+    scaler::WriteError,
+};
+
+impl History {
+    pub async fn act(&mut self) {
+        let group = if self.rng.bool() { ONE } else { TWO };
+        match self.rng.u8(0..100) {
+            0..12 => self.increase(group),
+            12..32 => (0..self.rng.u8(1..4)).for_each(|_| self.delete_node(group)),
+            32..42 => self.delete_instance(group),
+            42..46 => self.decrease(group),
+            46..58 => self.replicas[0].refresh(),
+            58..66 => self.wait().await,
+            66..69 => {
+                self.world.lock().unwrap().judge.saw("restart");
+                self.replicas[0] = Replica::start(&self.world);
+                self.replicas[0].catch_up(None);
+            }
+            // The old leader's writes go on while the standby takes over.
+            69..73 => {
+                self.replicas.swap(0, 1);
+                self.replicas[0].catch_up(Some(&mut self.rng));
+            }
+            _ => self.disturb(group),
+        }
+        self.replicas[0].cache.publish();
+    }
+
+    async fn wait(&mut self) {
+        while self.world.lock().unwrap().calls_open > 0 {
+            self.pass(Duration::from_millis(500)).await;
+        }
+        tokio::time::sleep(Duration::from_secs(3)).await;
+        self.world.lock().unwrap().reconcile_fully();
+        tokio::time::sleep(Duration::from_secs(self.rng.u64(10..70))).await;
+        self.world.lock().unwrap().reconcile_fully();
+    }
+
+    fn call(&mut self, what: String, call: impl Future<Output = Result<(), WriteError>> + Send + 'static) {
+        let world = self.world.clone();
+        world.lock().unwrap().trace(format_args!("CA {what}"));
+        world.lock().unwrap().calls_open += 1;
+        tokio::spawn(async move {
+            let result = call.await;
+            let mut world = world.lock().unwrap();
+            world.trace(format_args!("CA {what} -> {result:?}"));
+            world.calls_open -= 1;
+            if matches!(result, Err(WriteError::Refused(_))) {
+                world.judge.saw("refusal");
+            }
+        });
+    }
+
+    fn remove(&mut self, group: &'static str, request: Request) {
+        let writer = self.replicas[0].writer.clone();
+        self.call(format!("{request:?}"), async move { writer.remove(id(group), request).await });
+    }
+
+    fn increase(&mut self, group: &'static str) {
+        let (delta, writer, world) = (self.rng.u32(1..3), self.replicas[0].writer.clone(), self.world.clone());
+        *world.lock().unwrap().judge.may_raise.entry(group.to_owned()).or_default() += u64::from(delta);
+        self.call(format!("increase {group} by {delta}"), async move {
+            let result = writer.increase(id(group), delta).await;
+            if matches!(result, Err(WriteError::NoRoom(_))) {
+                let mut world = world.lock().unwrap();
+                let left = world.judge.may_raise.get_mut(group).unwrap();
+                *left = left.saturating_sub(delta.into());
+            }
+            result
+        });
+    }
+
+    /// Any Node of the group, even one that is already going, as a retry would name.
+    fn delete_node(&mut self, group: &'static str) {
+        let key = {
+            let world = self.world.lock().unwrap();
+            let nodes: Vec<_> = world.store.all("nodes").filter(|node| node.name().starts_with(group)).collect();
+            self.rng.choice(nodes).map(|node| NodeKey {
+                name: node.name().into(),
+                provider_id: node["spec"]["providerID"].text().into(),
+                fake: false,
+            })
+        };
+        if let Some(key) = key {
+            self.name(group, &key.name);
+            self.remove(group, Request::Nodes(vec![key]));
+        }
+    }
+
+    fn name(&mut self, group: &str, machine: &str) {
+        let judge = &mut self.world.lock().unwrap().judge;
+        *judge.may_lower.entry(group.to_owned()).or_default() += u64::from(judge.named.insert(machine.to_owned()));
+    }
+
+    /// A made-up node for any Machine or placeholder. cluster-autoscaler's list can be minutes old, so some have joined.
+    fn delete_instance(&mut self, group: &'static str) {
+        let snapshot = self.replicas[0].cache.snapshot();
+        let Some(listed) = snapshot.group(&id(group)) else { return };
+        let unjoined = listed.members.iter().filter(|member| member.node.is_none() || self.rng.u8(0..4) == 0);
+        let subjects: Vec<_> = unjoined
+            .map(|member| Subject::Machine(member.name()))
+            .chain(listed.roster.placeholders.iter().map(|n| Subject::Placeholder(*n)))
+            .collect();
+        let Some(subject) = self.rng.choice(subjects) else { return };
+        match subject {
+            Subject::Machine(name) if self.world.lock().unwrap().store.get("nodes", name).is_some() => {}
+            Subject::Machine(name) => self.name(group, name),
+            Subject::Placeholder(_) => self.give_up(group, 1),
+        }
+        let instance = PendingId { namespace: "default", group, subject }.to_string();
+        self.remove(group, Request::Nodes(vec![NodeKey { name: instance.clone(), provider_id: instance, fake: true }]));
+    }
+
+    fn decrease(&mut self, group: &'static str) {
+        let count = self.rng.u32(1..4);
+        self.give_up(group, count.into());
+        self.remove(group, Request::Unjoined(count));
+    }
+
+    fn give_up(&mut self, group: &str, count: u64) {
+        let mut world = self.world.lock().unwrap();
+        for (name, joined) in Vec::from_iter(
+            world.machines(group).map(|m| (m.name().to_owned(), world.store.get("nodes", m.name()).is_some())),
+        ) {
+            world.judge.unjoined_when_given_up.extend((!joined).then(|| name.clone()));
+            world.judge.known_when_given_up.insert(name);
+        }
+        *world.judge.given_up.entry(group.to_owned()).or_default() += count;
+        *world.judge.may_lower.entry(group.to_owned()).or_default() += count;
+    }
+
+    fn disturb(&mut self, group: &str) {
+        let mut world = self.world.lock().unwrap();
+        let machine =
+            self.rng.choice(Vec::from_iter(world.machines(group).filter(|machine| !machine.is_deleting()).cloned()));
+        let annotate = |plural, name: &str, key: &str, value: Value| {
+            Write::patch(plural, name, json!({"metadata": {"annotations": {key: value}}}))
+        };
+        let host = if group == ONE { "pv1-1" } else { "pv1-2" };
+        let choice = self.rng.u8(0..27);
+        world.trace(format_args!("DISTURB {choice} {group}"));
+        match (choice, machine) {
+            (0..2, _) => {
+                let version = format!("v1.34.{}", world.store.version);
+                world.write(&Write::patch(
+                    "machinedeployments",
+                    group,
+                    json!({"spec": {"template": {"spec": {"version": version}}}}),
+                ));
+            }
+            // A health check replaces a Machine.
+            (2..8, Some(machine)) => {
+                world.judge.not_ours.insert(machine.name().to_owned());
+                world.write(&Write::delete("machines", machine.name()));
+            }
+            // Somebody fills the host, or frees it, so that VMs are refused.
+            (8..11, _) => {
+                let vmid = if group == ONE { 900 } else { 901 };
+                if world.pve.guests.remove(&vmid).is_none() {
+                    world.pve.guests.insert(vmid, Guest::stopped("big", host, 64 * GIB));
+                }
+            }
+            (11..13, _) => world.pve.host("pv1-2").online ^= true,
+            (13..16, _) => world.controllers.creation_stopped ^= true,
+            (16, _) => world.write(&annotate("machinedeployments", group, "cluster.x-k8s.io/paused", json!(""))),
+            (17..20, _) => world.write(&annotate("machinedeployments", group, "cluster.x-k8s.io/paused", Value::Null)),
+            // What follows would race with Cluster API itself, so it waits for a quiet moment.
+            (20..22, Some(machine)) if is_quiet(&mut world) && machine["metadata"]["annotations"][MARK].is_null() => {
+                world.write(&annotate("machines", machine.name(), MARK, json!("yes")));
+            }
+            (22.., _) if is_quiet(&mut world) => {
+                let is_unjoined = |name: &str| {
+                    let unmarked = world
+                        .store
+                        .get("machines", name)
+                        .is_some_and(|m| !m.is_deleting() && m["metadata"]["annotations"][MARK].is_null());
+                    unmarked && world.store.get("nodes", name).is_none()
+                };
+                let vmid = world
+                    .pve
+                    .on(host)
+                    .find(|(_, guest)| guest.cloning.is_none() && is_unjoined(&guest.name))
+                    .map(|(vmid, _)| *vmid);
+                world.pve.guests.extend(vmid.map(|vmid| (vmid, Guest::running("somebody-elses", host, GIB))));
+            }
+            _ => {}
+        }
+    }
+}
+
+/// No call is open, nothing is in the air, and Cluster API has acted on every decrement.
+fn is_quiet(world: &mut super::World) -> bool {
+    let paused = world
+        .store
+        .all("machinedeployments")
+        .any(|group| !group["metadata"]["annotations"]["cluster.x-k8s.io/paused"].is_null());
+    let quiet = world.calls_open == 0 && world.in_the_air == 0 && !paused;
+    if quiet {
+        world.reconcile_fully();
+    }
+    quiet
+}

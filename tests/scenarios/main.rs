@@ -1,0 +1,22 @@
+//! The real binary against the lab, over gRPC, HTTP and TLS.
+//!
+//! They run on the embedded API server, or with `LAB_API=real` on `etcd` and `kube-apiserver`.
+//! Ignored tests need a program that `scripts/test` or the caller supplies, and say which.
+#![cfg(feature = "lab")]
+#![allow(clippy::unwrap_used, clippy::panic, reason = "the helpers of tests are tests too")]
+
+mod chart;
+mod commands;
+mod faults;
+mod holds;
+mod instances;
+mod limits;
+mod monitoring;
+mod proxmox;
+mod removal;
+mod scaling;
+mod startup;
+mod support;
+mod templates;
+mod transport;
+mod upstream;

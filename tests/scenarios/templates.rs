@@ -1,0 +1,222 @@
+//! The Node that a group would make, and its options.
+
+use prost::Message;
+use pve_autoscaler::lab::kube::Kube;
+
+use crate::support::*;
+
+const CAPACITY: &str = "capacity.cluster-autoscaler.kubernetes.io";
+
+/// Enough of protobuf to read a Node without the product's own definitions.
+#[derive(Clone, PartialEq, Message)]
+struct Any {
+    #[prost(bytes = "vec", repeated, tag = "1")]
+    first: Vec<Vec<u8>>,
+    #[prost(bytes = "vec", repeated, tag = "2")]
+    second: Vec<Vec<u8>>,
+    #[prost(bytes = "vec", repeated, tag = "3")]
+    third: Vec<Vec<u8>>,
+    #[prost(bytes = "vec", repeated, tag = "5")]
+    fifth: Vec<Vec<u8>>,
+    #[prost(bytes = "vec", repeated, tag = "11")]
+    eleventh: Vec<Vec<u8>>,
+}
+
+async fn template(provider: &Provider, group: &str) -> Value {
+    let reply = provider.template(group).await.unwrap();
+    assert_eq!(reply.node_info, reply.node_bytes, "both wire forms");
+    let open = |fields: &[Vec<u8>]| Any::decode(&*fields.concat()).unwrap();
+    let text = |fields: &[Vec<u8>]| String::from_utf8(fields.concat()).unwrap();
+    let entries = |fields: &[Vec<u8>]| Vec::from_iter(fields.chunks(1).map(open));
+    let quantities = |fields| {
+        Value::from_iter(entries(fields).iter().map(|entry| (text(&entry.first), text(&open(&entry.second).first))))
+    };
+    let node = open(&[reply.node_bytes]);
+    let (meta, spec, status) = (open(&node.first), open(&node.second), open(&node.third));
+    json!({
+        "labels": Value::from_iter(entries(&meta.eleventh).iter().map(|entry| (text(&entry.first), text(&entry.second)))),
+        "taints": Value::from_iter(entries(&spec.fifth).iter().map(|taint| format!("{}={}:{}", text(&taint.first), text(&taint.second), text(&taint.third)))),
+        "capacity": quantities(&status.first),
+        "allocatable": quantities(&status.second),
+    })
+}
+
+#[tokio::test]
+async fn a_group_scales_from_zero_with_its_propagated_labels_and_no_capacity_annotation() {
+    let (_lab, provider) = start_with(|options| {
+        options.groups[1].machine = json!({"memoryMiB": null, "numCores": null, "disks": null});
+        options.pve.guest(9101).cores = 3;
+    })
+    .await;
+    let node = template(&provider, ONE).await;
+    assert_eq!(
+        node["allocatable"],
+        json!({"cpu": "2", "memory": "1832Mi", "ephemeral-storage": "16588Mi", "pods": "110"})
+    );
+    assert_eq!(node["labels"]["node.cluster.x-k8s.io/pool"], "workers");
+    assert_eq!(node["labels"]["kubernetes.io/arch"], "amd64");
+    assert!(
+        node["labels"]["cluster.x-k8s.io/cluster-name"].is_null()
+            && node["labels"]["topology.kubernetes.io/zone"].is_null()
+    );
+    let inherited = template(&provider, TWO).await;
+    assert_eq!(
+        [&inherited["capacity"]["cpu"], &inherited["capacity"]["memory"]],
+        ["3", "934Mi"],
+        "from the PVE template"
+    );
+}
+
+#[tokio::test]
+async fn a_live_node_of_the_same_shape_gives_its_figures_and_its_topology_labels() {
+    let (lab, provider) = start_with(|options| options.controllers.ccm = Ccm::Capmox).await;
+    let live = &populate(&lab, &provider, ONE, 1).await[0];
+    let node = template(&provider, TWO).await;
+    assert_eq!(
+        [&node["capacity"], &node["allocatable"]],
+        [&live["status"]["capacity"], &live["status"]["allocatable"]]
+    );
+    let label = |key| node["labels"][key].text();
+    assert_eq!(
+        [label("topology.kubernetes.io/zone"), label("topology.proxmox.sinextra.dev/region")],
+        ["pv1-2", "homelab"]
+    );
+}
+
+#[tokio::test]
+async fn the_region_flag_gives_topology_labels_with_no_node_to_learn_from() {
+    let lab = lab_with(|_| {}).await;
+    let labels = &template(&serve(&lab, &["--region=home"]).await, ONE).await["labels"];
+    assert_eq!([&labels["topology.kubernetes.io/region"], &labels["topology.kubernetes.io/zone"]], ["home", "pv1-1"]);
+}
+
+#[tokio::test]
+async fn the_kubelets_own_labels_taints_and_reserves_come_from_the_bootstrap_template() {
+    for flavour in [Flavour::Current, Flavour::Legacy] {
+        let bootstrap =
+            json!({"dataSecretName": null, "configRef": flavour.reference("kubeadmconfigtemplates", "workers")});
+        let lab = lab_with(|options| {
+            options.flavour = flavour;
+            options.groups[0].deployment = json!({"spec": {"template": {"spec": {"bootstrap": bootstrap}}}});
+        })
+        .await;
+        let args = [
+            ("node-labels", "disk=ssd,zone={{ ds.meta_data.zone }}"),
+            ("kube-reserved", "cpu=100m,memory=200Mi"),
+            ("max-pods", "50"),
+        ];
+        let args = if flavour == Flavour::Current {
+            args.map(|(name, value)| json!({"name": name, "value": value})).into()
+        } else {
+            Value::from_iter(args)
+        };
+        let registration = json!({"kubeletExtraArgs": args, "taints": [{"key": "batch", "effect": "NoSchedule"}]});
+        let spec = json!({"template": {"spec": {"joinConfiguration": {"nodeRegistration": registration}}}});
+        lab.kube.create(flavour.object("kubeadmconfigtemplates", "workers", spec)).await;
+
+        let node = template(&serve(&lab, &[]).await, ONE).await;
+        assert_eq!(
+            (&node["labels"]["disk"], &node["labels"]["zone"], &node["taints"]),
+            (&json!("ssd"), &Value::Null, &json!(["batch=:NoSchedule"]))
+        );
+        assert_eq!(["cpu", "memory", "pods"].map(|name| node["allocatable"][name].text()), ["1900m", "1632Mi", "50"]);
+    }
+}
+
+fn with_gpus(options: &mut Options) {
+    let given = [
+        ("memory", "3Gi"),
+        ("gpu-count", "1"),
+        ("labels", "kubernetes.io/arch=arm64,gpu=a2"),
+        ("taints", "gpu=yes:NoSchedule"),
+    ];
+    options.groups[0].deployment = json!({"metadata": {"annotations": Value::from_iter(given.map(|(key, value)| (format!("{CAPACITY}/{key}"), value)))}});
+}
+
+#[tokio::test]
+async fn capacity_annotations_override_key_by_key() {
+    let (_lab, provider) = start_with(with_gpus).await;
+    let node = template(&provider, ONE).await;
+    assert_eq!(["cpu", "memory", "nvidia.com/gpu"].map(|name| node["allocatable"][name].text()), ["2", "3Gi", "1"]);
+    assert_eq!(
+        ["kubernetes.io/arch", "kubernetes.io/os", "gpu"].map(|key| node["labels"][key].text()),
+        ["arm64", "linux", "a2"]
+    );
+    assert_eq!(node["taints"], json!(["gpu=yes:NoSchedule"]));
+}
+
+#[tokio::test]
+async fn a_group_of_unknown_size_answers_unimplemented_which_no_version_aborts_on() {
+    let (_lab, provider) =
+        start_with(|options| options.groups[0].machine = json!({"memoryMiB": null, "templateID": 404})).await;
+    assert_fails(provider.template(ONE).await, Code::Unimplemented, "not known");
+}
+
+#[tokio::test]
+#[ignore = "needs etcd and kube-apiserver"]
+async fn a_real_api_server_takes_the_template_nodes_bytes_and_returns_the_same_fields() {
+    let (lab, provider) = start_with(|options| {
+        options.real = true;
+        with_gpus(options);
+    })
+    .await;
+    let type_meta = Any { first: vec![b"v1".into()], second: vec![b"Node".into()], ..Any::default() };
+    let envelope = Any {
+        first: vec![type_meta.encode_to_vec()],
+        second: vec![provider.template(ONE).await.unwrap().node_bytes],
+        ..Any::default()
+    };
+    let request =
+        Kube::request(&lab.kube, "POST", "/api/v1/nodes").header("content-type", "application/vnd.kubernetes.protobuf");
+    let reply = request
+        .header("accept", "application/json")
+        .body([b"k8s\0".to_vec(), envelope.encode_to_vec()].concat())
+        .send()
+        .await
+        .unwrap();
+    let (node, expected): (Value, _) = (reply.json().await.unwrap(), template(&provider, ONE).await);
+    assert_eq!(node["metadata"]["labels"], expected["labels"], "{node}");
+    assert_eq!(node["spec"]["taints"], json!([{"key": "gpu", "value": "yes", "effect": "NoSchedule"}]));
+    assert_eq!(
+        [&node["status"]["capacity"], &node["status"]["allocatable"]],
+        [&expected["capacity"], &expected["allocatable"]]
+    );
+    assert_eq!(
+        [&node["status"]["conditions"][0]["type"], &node["status"]["conditions"][0]["status"]],
+        ["Ready", "True"]
+    );
+}
+
+async fn options(
+    provider: &Provider,
+    defaults: pb::NodeGroupAutoscalingOptions,
+) -> Option<pb::NodeGroupAutoscalingOptions> {
+    let request = pb::NodeGroupAutoscalingOptionsRequest { id: id(ONE), defaults: Some(defaults) };
+    provider.rpc().node_group_get_options(request).await.unwrap().into_inner().node_group_autoscaling_options
+}
+
+#[tokio::test]
+async fn no_options_are_sent_by_default_since_any_would_zero_the_startup_time() {
+    let (_lab, provider) = start().await;
+    assert_eq!(options(&provider, pb::NodeGroupAutoscalingOptions::default()).await, None);
+}
+
+#[tokio::test]
+async fn options_start_from_the_callers_defaults_and_carry_each_time_in_both_forms() {
+    let annotations = json!({"cluster.x-k8s.io/autoscaling-options-scaledownunneededtime": "2m"});
+    let (_lab, provider) =
+        start_with(|options| options.groups[0].deployment = json!({"metadata": {"annotations": annotations}})).await;
+    let old = |seconds: i64| Some(pb::LegacyDuration { nanoseconds: seconds * 1_000_000_000 });
+    let new = |seconds| Some(prost_types::Duration { seconds, nanos: 0 });
+    let base = pb::NodeGroupAutoscalingOptions { scale_down_utilization_threshold: 0.5, ..Default::default() };
+    for defaults in [
+        pb::NodeGroupAutoscalingOptions { max_node_provision_time: old(900), ..base },
+        pb::NodeGroupAutoscalingOptions { max_node_provision_duration: new(900), ..base },
+    ] {
+        let sent = options(&provider, defaults).await.unwrap();
+        assert_eq!((sent.max_node_provision_time, sent.max_node_provision_duration), (old(900), new(900)));
+        assert_eq!((sent.scale_down_unneeded_time, sent.scale_down_unneeded_duration), (old(120), new(120)));
+        assert_eq!((sent.scale_down_unready_time, sent.scale_down_utilization_threshold), (old(0), 0.5));
+    }
+    expect_problem(&provider, "options-reset-startup-time").await;
+}
