@@ -3,6 +3,7 @@
 //! The lab is the judge, so it shares no capacity or parsing code with the provider.
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a harness that is broken should stop the test, loudly")]
 
+pub mod autoscaler;
 pub mod caller;
 pub mod certs;
 pub mod controllers;

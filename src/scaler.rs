@@ -3,9 +3,11 @@
 mod cache;
 mod commit;
 mod live;
+mod queue;
 mod writer;
 
-#[cfg(all(test, feature = "lab"))]
+#[cfg(test)]
+#[cfg(feature = "lab")]
 mod simulation;
 
 pub use cache::Cache;

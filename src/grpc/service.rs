@@ -9,7 +9,9 @@ use super::{
     wire,
 };
 use crate::{
-    model::{annotations::Options, group::Group, plan::removal, price, snapshot::Snapshot},
+    model::{
+        annotations::Options, group::Group, node_template::NodeTemplate, plan::removal, price, snapshot::Snapshot,
+    },
     scaler::{Cache, WriteError, Writer},
 };
 
@@ -93,10 +95,7 @@ impl CloudProvider for Provider {
         request: Request<pb::NodeGroupTemplateNodeInfoRequest>,
     ) -> Answer<pb::NodeGroupTemplateNodeInfoResponse> {
         let node = self.with_group(&request.get_ref().id, |group| {
-            // An empty reply crashes cluster-autoscaler, and before 1.33.1 any other code aborts its loop.
-            let unknown =
-                || Status::unimplemented(format!("the size of the machines of {} is not known yet", group.name()));
-            group.node_template.as_ref().map(wire::template).ok_or_else(unknown)
+            Ok(group.node_template.as_ref().map_or_else(|| wire::template(&NodeTemplate::unusable()), wire::template))
         })?;
         Ok(Response::new(pb::NodeGroupTemplateNodeInfoResponse { node_info: node.clone(), node_bytes: node }))
     }

@@ -40,6 +40,7 @@ pub const WATCHED: [&str; 10] = [
 
 pub struct View {
     pub flavour: Flavour,
+    /// Each kind in order of name, as lists come.
     pub objects: BTreeMap<&'static str, Vec<Arc<Value>>>,
     pub now: Timestamp,
 }
@@ -50,7 +51,8 @@ impl View {
     }
 
     pub fn get(&self, plural: &str, name: &str) -> Option<&Value> {
-        self.all(plural).find(|object| object.name() == name)
+        let sorted = &self.objects[plural];
+        sorted.binary_search_by(|object| object.name().cmp(name)).ok().map(|index| &*sorted[index])
     }
 
     fn is_paused(&self, object: &Value) -> bool {
@@ -90,11 +92,15 @@ pub struct Controllers {
     pub ccm: Ccm,
     /// Real Cluster API and CAPMOX are running, so only IPAM and the kubelet stand in.
     pub real_managers: bool,
+    /// Like a bootstrap provider other than kubeadm's, which leaves no taint for Cluster API to remove.
+    pub no_startup_taint: bool,
     pub deployments_stopped: bool,
     /// Like a failing preflight check.
     pub creation_stopped: bool,
     /// Like a drain that does not end.
     pub deletion_stopped: bool,
+    /// Like the ten seconds for which CAPMOX keeps a machine after destroying its VM, and then destroys the id again.
+    pub release_stopped: bool,
     pub vms_stopped: bool,
     pub kubelets_stopped: bool,
     pub boot_time: Duration,
@@ -133,7 +139,7 @@ impl Controllers {
     }
 }
 
-fn owned_by(object: Value, owner: &Value) -> Value {
+pub fn owned_by(object: Value, owner: &Value) -> Value {
     let reference = json!({"apiVersion": owner["apiVersion"], "kind": owner["kind"], "name": owner.name(), "uid": owner["metadata"]["uid"], "controller": true});
     patched(object, &json!({"metadata": {"ownerReferences": [reference]}}))
 }

@@ -56,10 +56,16 @@ pub fn print_tail(title: &str, output: &str) {
 }
 
 /// Looks in `KUBEBUILDER_ASSETS`, then on `PATH`.
-pub fn find_program(name: &str) -> Option<PathBuf> {
+pub fn program(name: &str) -> PathBuf {
     let assets = env::var_os("KUBEBUILDER_ASSETS").map(PathBuf::from);
     let path = env::var_os("PATH").unwrap_or_default();
-    assets.into_iter().chain(env::split_paths(&path)).map(|dir| dir.join(name)).find(|file| file.is_file())
+    let found = assets.into_iter().chain(env::split_paths(&path)).map(|dir| dir.join(name)).find(|file| file.is_file());
+    found.unwrap_or_else(|| panic!("{name} is neither in KUBEBUILDER_ASSETS nor on PATH"))
+}
+
+/// A program or folder that the caller supplies.
+pub fn supplied(variable: &str) -> PathBuf {
+    env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set")).into()
 }
 
 /// A port for a program that cannot pick its own, from below the range that the kernel hands out.

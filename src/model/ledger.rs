@@ -4,7 +4,7 @@
 //! than the Kubernetes caches then overcounts, and never misses a VM.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     ops::RangeInclusive,
 };
 
@@ -13,7 +13,7 @@ use super::{
     holds::is_rolling_out,
     inventory::Inventory,
     join::Joined,
-    objects::{Deployment, InfraCluster, Machine, MachineSet, PoolRef, Vm, VmSpec},
+    objects::{Deployment, InfraCluster, Machine, MachineSet, PoolRef, TemplateId, Vm, VmSpec},
     placement::Placement,
     pve::{Guest, Pve},
     snapshot::{Inputs, Owners},
@@ -31,6 +31,8 @@ pub struct HostCharges {
     pub vcpus: u32,
     pub clones: u32,
     pub disks: BTreeMap<String, Bytes>,
+    /// A VMID that the provider is about to free here, and will then try to destroy once more.
+    pub releasing: Option<u32>,
     /// This cluster's workers that the provider has placed here.
     pub placed: u32,
     /// The guests here that are this cluster's workers.
@@ -44,6 +46,8 @@ pub struct Ledger {
     pub addresses_bound: BTreeMap<PoolRef, u32>,
     /// Machines with no VMID yet, by the range that they will take it from.
     pub vmids_wanted: Vec<(Option<RangeInclusive<u32>>, u32)>,
+    /// What the Machines on their way are cloned from, whoever they belong to.
+    pub templates: BTreeSet<TemplateId>,
     /// Sorted.
     pub vmids_taken: Vec<u32>,
 }
@@ -103,6 +107,12 @@ impl Ledger {
             let ended = machine.meta.deleting || vm.failure.is_some();
             let arrival = Arrival { placement, count: 1, vm: Some(vm), found, joined, ended };
             ledger.charge(&arrival, gate, pve, bound.get(vm.meta.uid.as_str()).map_or(&[], Vec::as_slice));
+            // A deletion that keeps failing while the VM still exists frees nothing.
+            if let Some((host, vmid)) =
+                vm.host.as_ref().zip(vm.vmid).filter(|_| vm.meta.deleting && (vm.error.is_none() || found.is_none()))
+            {
+                ledger.entry(host).releasing = Some(vmid);
+            }
             if machine.cluster == inputs.policy.cluster {
                 ledger.note_worker(machine, vm, found);
             }
@@ -152,6 +162,7 @@ impl Ledger {
         if arrival.ended || vm.is_some_and(|vm| vm.provisioned) {
             return;
         }
+        self.templates.extend(placement.template_id().cloned());
         let cloning = found.is_none_or(|(_, guest)| guest.being_made);
         if let Some(source) = placement.template_id().filter(|id| cloning && !hosts.contains(&id.host.as_str())) {
             let listed = found.filter(|(host, _)| *host == source.host).map(|(_, guest)| guest.memory);

@@ -82,6 +82,7 @@ const HOST_CHECKS: &[(LimitName, HostCheck)] = &[
     (LimitName::FreeMemory, memory::free),
     (LimitName::Vcpu, compute::vcpus),
     (LimitName::Storage, storage::space),
+    (LimitName::VmidRange, addresses::vmid_in_release),
     (LimitName::ClonesInFlight, compute::clones),
 ];
 

@@ -16,6 +16,9 @@ use super::{
 /// How long a Machine may have no VM while its provider reports an error.
 const NO_VM_PATIENCE: Duration = Duration::from_secs(120);
 
+/// PVE is read again before a deletion. If it is too slow for that, the last regular poll will do.
+const VOUCHING_AGE: Duration = Duration::from_secs(15);
+
 #[derive(Clone, Debug)]
 pub struct Member {
     joined: Joined,
@@ -53,13 +56,13 @@ impl Member {
         self.recorded || self.machine.meta.deleting
     }
 
-    /// `vmid_hazard` for a deletion that is about to happen, which may not rest on a reading from before `since`.
-    pub fn deletion_hazard(&self, pve: &Pve, since: Timestamp) -> Option<String> {
+    /// `vmid_hazard` for a deletion that is about to happen, which needs readings from about now.
+    pub fn deletion_hazard(&self, pve: &Pve, now: Timestamp) -> Option<String> {
         self.vmid_hazard.clone().or_else(|| {
             let vm = self.vm.as_ref().filter(|_| self.node.is_none())?;
             let vmid = vm.vmid?;
             let host = vm.host.as_ref().and_then(|host| pve.host(host).reading.at());
-            let fresh = pve.resources.at() >= Some(since) && host.is_none_or(|at| at >= since);
+            let fresh = pve.resources.at().into_iter().chain(host).all(|at| age(now, at) <= VOUCHING_AGE);
             (!fresh).then(|| format!("PVE did not confirm just now which guest has VMID {vmid}"))
         })
     }
@@ -92,7 +95,9 @@ fn vmid_hazard(vm: &Vm, inputs: &Inputs<'_>) -> Option<String> {
         return Some("its ProxmoxMachine cannot be read".to_owned());
     }
     let vmid = vm.vmid?;
-    let complete = pve.resources.at().is_some_and(|at| pve.saw_every_guest(at));
+    let failing =
+        pve.resources.error.is_some() || vm.host.as_ref().is_some_and(|host| pve.host(host).reading.error.is_some());
+    let complete = !failing && pve.resources.at().is_some_and(|at| pve.saw_every_guest(at));
     let Some(resources) = pve.resources.within(policy.cluster_max_age(), now).filter(|_| complete) else {
         return Some(format!("PVE cannot tell us which guest has VMID {vmid}"));
     };

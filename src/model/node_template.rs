@@ -74,6 +74,14 @@ impl<'a> Samples<'a> {
 }
 
 impl NodeTemplate {
+    /// For a group of unknown size: a Node that takes no pod. With no template at all, even as UNIMPLEMENTED,
+    /// cluster-autoscaler 1.30 fails the scale-up of every group.
+    pub fn unusable() -> Self {
+        let resources: Labels =
+            [("cpu", "1"), ("memory", "1Mi"), ("pods", "0")].map(|(k, v)| (k.to_owned(), v.to_owned())).into();
+        Self { name: "unknown-size".to_owned(), capacity: resources.clone(), allocatable: resources, ..Self::default() }
+    }
+
     /// `None` while neither the templates nor annotations give the CPUs and memory.
     pub fn build(
         inputs: &Inputs<'_>,

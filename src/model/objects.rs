@@ -103,6 +103,8 @@ pub struct Machine {
     pub node_ref: Option<String>,
     pub mark: Option<Mark>,
     pub control_plane: bool,
+    /// A condition, such as disk pressure, makes CAPI prefer it when it scales down.
+    pub unhealthy: bool,
     pub deployment_label: Option<String>,
     pub failure: Option<Failure>,
 }

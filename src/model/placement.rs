@@ -80,6 +80,9 @@ impl<'a> Placement<'a> {
             let first = || Some(pve.host(host).storage.get()?.stores.iter().find(|store| store.active)?.name.as_str());
             stores.extend(chosen.or_else(first).zip(self.boot_disk()));
         }
+        if self.config.is_none() {
+            stores.extend(chosen.zip(self.boot_disk()));
+        }
         for disk in self.config.iter().flat_map(|config| &config.disks) {
             let resized = self.spec.boot_disk.as_ref().filter(|(key, _)| *key == disk.key).map(|(_, size)| *size);
             *stores.entry(chosen.unwrap_or(&disk.store)).or_default() += disk.size.max(resized.unwrap_or_default());

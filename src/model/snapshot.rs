@@ -132,7 +132,7 @@ impl Snapshot {
             divide(&mut groups, inputs.turn);
         }
 
-        let wanted = wanted(&groups, inputs);
+        let wanted = wanted(&groups, &ledger, inputs);
         let mut snapshot = Self {
             at: now,
             complete: inventory.is_synced() && pve.has_tried(&wanted),
@@ -191,10 +191,14 @@ fn divide(groups: &mut [Group], turn: u64) {
     }
 }
 
-fn wanted(groups: &[Group], inputs: &Inputs<'_>) -> Wanted {
+fn wanted(groups: &[Group], ledger: &Ledger, inputs: &Inputs<'_>) -> Wanted {
     let mut wanted = Wanted {
         hosts: groups.iter().flat_map(|group| group.hosts.clone()).collect(),
-        templates: groups.iter().filter_map(|group| group.pve_template.clone()).collect(),
+        templates: groups
+            .iter()
+            .filter_map(|group| group.pve_template.clone())
+            .chain(ledger.templates.iter().cloned())
+            .collect(),
     };
     if inputs.policy.read_all_hosts {
         wanted

@@ -94,9 +94,12 @@ impl Client {
                 }
             }
         }
-        let untrusted = failures.iter().any(|error| error.kind == ErrorKind::Tls);
+        let telling = failures
+            .iter()
+            .map(|error| error.kind)
+            .find(|kind| matches!(kind, ErrorKind::Tls | ErrorKind::Unauthorized));
         let message = Vec::from_iter(failures.into_iter().map(|error| error.message)).join("; ");
-        Err(PveError { kind: if untrusted { ErrorKind::Tls } else { ErrorKind::Unreachable }, message })
+        Err(PveError { kind: telling.unwrap_or(ErrorKind::Unreachable), message })
     }
 }
 
@@ -130,10 +133,10 @@ impl Session {
             let message = format!("GET /{} at {}: {why}", path.join("/"), endpoint.0.authority());
             Failure { error: PveError { kind, message }, endpoint_at_fault }
         };
+        // A request for a host is forwarded, so its timeout or failure says nothing about the endpoint.
+        let forwarded = path.first() == Some(&"nodes");
         let broken = |error: reqwest::Error| {
             let (kind, why) = explain(&error);
-            // A request for a host is forwarded, so its timeout says nothing about the endpoint.
-            let forwarded = path.first() == Some(&"nodes");
             fail(kind, error.is_connect() || !(forwarded && error.is_timeout()), &why)
         };
 
@@ -151,8 +154,10 @@ impl Session {
                 502..=504 | 595.. => (ErrorKind::Unreachable, ""),
                 _ => (ErrorKind::Other, ""),
             };
-            let from_proxy = matches!(status.as_u16(), 300..400 | 502..=504);
-            return Err(fail(kind, from_proxy, &format!("{} {reason}{hint}", status.as_u16())));
+            // A host whose cluster file system is down still answers, with 401 or 500.
+            let endpoint_at_fault =
+                matches!(status.as_u16(), 300..=399 | 401 | 502..=504) || (status.is_server_error() && !forwarded);
+            return Err(fail(kind, endpoint_at_fault, &format!("{} {reason}{hint}", status.as_u16())));
         }
         let mut body = Vec::new();
         while let Some(chunk) = response.chunk().await.map_err(broken)? {

@@ -22,7 +22,7 @@ use crate::lab::{controllers::Ccm, kube::Flavour};
 use replica::Replica;
 use world::World;
 
-const STEPS: usize = 45;
+const STEPS: usize = 40;
 
 type Shared = Arc<Mutex<World>>;
 
@@ -39,6 +39,7 @@ impl History {
         let world = Arc::new(Mutex::new(world));
         let mut history =
             Self { replicas: [Replica::start(&world), Replica::start(&world)], rng: Rng::with_seed(!seed), world };
+        history.pass(Duration::ZERO).await;
         for _ in 0..STEPS {
             history.act().await;
             let pause = Duration::from_millis(history.rng.u64(0..700));

@@ -1,19 +1,20 @@
 //! Runs the writes that cluster-autoscaler asks for, and tidies up after them.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex, PoisonError},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
-use jiff::Timestamp;
-use tokio::time::{self, Instant};
+use futures::future::join_all;
+
+use tokio::{
+    sync::Mutex,
+    time::{self, Instant},
+};
 use tokio_util::task::TaskTracker;
 
 use super::{
     Cache,
     commit::{RETRY_PAUSE, commit},
     live,
+    queue::Queues,
 };
 use crate::model::{
     decision::{Action, Decision, Outcome},
@@ -53,16 +54,14 @@ struct Done {
     error: Option<WriteError>,
 }
 
-type Lock = tokio::sync::Mutex<()>;
-
 pub struct Writer {
     cache: Arc<Cache>,
     api: Arc<dyn ClusterApi>,
     hosts: Arc<dyn Hosts>,
     on_decision: Box<dyn Fn(Decision) + Send + Sync>,
-    group_locks: Mutex<HashMap<String, Arc<Lock>>>,
+    queues: Queues,
     /// Increases share budgets, so each is checked with the previous one already counted.
-    growth: Lock,
+    growth: Mutex<()>,
     tasks: TaskTracker,
 }
 
@@ -79,8 +78,8 @@ impl Writer {
             api,
             hosts,
             on_decision,
-            group_locks: Mutex::default(),
-            growth: Lock::default(),
+            queues: Queues::default(),
+            growth: Mutex::default(),
             tasks: TaskTracker::new(),
         }
     }
@@ -150,12 +149,6 @@ impl Writer {
         });
     }
 
-    fn group_lock(&self, id: &str) -> Arc<Lock> {
-        let mut locks = self.group_locks.lock().unwrap_or_else(PoisonError::into_inner);
-        locks.retain(|_, lock| Arc::strong_count(lock) > 1);
-        locks.entry(id.to_owned()).or_default().clone()
-    }
-
     /// If this fails, the last reading is used for as long as it is not stale.
     async fn reread(&self, group: &Group) {
         let _ = time::timeout(REREAD_TIMEOUT, self.hosts.reread(&group.hosts)).await;
@@ -165,7 +158,8 @@ impl Writer {
         let before = self.cache.snapshot();
         let cached = find(&before, id)?;
         self.reread(cached).await;
-        let _group = self.group_lock(id).lock_owned().await;
+        let queue = self.queues.of(id);
+        let _turn = queue.turn.lock().await;
         let _growth = self.growth.lock().await;
         loop {
             let snapshot = self.cache.remember(live::deployment(&*self.api, cached.name()).await?);
@@ -194,13 +188,22 @@ impl Writer {
     }
 
     async fn shrink(&self, id: &str, request: &Request) -> Result<Done, WriteError> {
-        let (started, asked) = (Instant::now(), (self.cache.clock)());
+        let started = Instant::now();
+        let queue = self.queues.of(id);
+        let ticket = if let Request::Nodes(nodes) = request { Some(queue.enter(nodes)) } else { None };
         self.reread_for_vmids(find(&self.cache.snapshot(), id)?).await;
-        let _group = self.group_lock(id).lock_owned().await;
+        let _turn = queue.turn.lock().await;
+        if ticket.as_ref().is_some_and(|ticket| ticket.is_served()) {
+            return Ok(Done { applied: Some("removed together with a parallel call".to_owned()), error: None });
+        }
         loop {
             let (inventory, snapshot) = live::read(&*self.api, &self.cache, find(&self.cache.snapshot(), id)?).await?;
             let group = find(&snapshot, id)?;
-            let removal = removal::plan(&snapshot, &inventory, group, request, asked);
+            let plan = |request: &Request| removal::plan(&snapshot, &inventory, group, request);
+            // Calls go together only if none is refused, so that each refusal reaches its own caller.
+            let batch = ticket.as_ref().map(|_| queue.batch()).map(|(tickets, all)| (tickets, plan(&all)));
+            let (tickets, removal) =
+                batch.filter(|(_, all)| all.refusals.is_empty()).unwrap_or_else(|| (Vec::new(), plan(request)));
             if removal.transient && started.elapsed() < PATIENCE {
                 time::sleep(RETRY_PAUSE).await;
                 continue;
@@ -217,6 +220,7 @@ impl Writer {
                 Err(ApiError::Conflict(_)) => time::sleep(RETRY_PAUSE / 5).await,
                 result => {
                     result?;
+                    tickets.iter().for_each(|ticket| ticket.serve());
                     let (from, to, removed) = (group.deployment.replicas, removal.replicas, removal.removed.join(", "));
                     return Ok(Done {
                         applied: Some(format!("lowered replicas {from} to {to}, removing {removed}")),
@@ -236,8 +240,9 @@ impl Writer {
 
     /// Every mark is confirmed before `replicas` falls. It is always written afresh, which keeps a sweep off it.
     async fn apply(&self, group: &Group, removal: &Removal) -> Result<(), ApiError> {
-        for machine in &removal.machines {
-            self.api.mark(machine, Some((self.cache.clock)())).await.map_err(|error| match error {
+        let now = (self.cache.clock)();
+        for marked in join_all(removal.machines.iter().map(|machine| self.api.mark(machine, Some(now)))).await {
+            marked.map_err(|error| match error {
                 ApiError::NotFound(why) | ApiError::Unknown(why) => ApiError::Conflict(why),
                 other => other,
             })?;
@@ -248,26 +253,24 @@ impl Writer {
 
     /// Starts tidying the groups that seem to need it. Only the replica that cluster-autoscaler calls does this.
     pub fn tidy(self: &Arc<Self>, snapshot: &Snapshot) {
-        for group in snapshot.groups.iter().filter(|group| !tidy::plan(snapshot, group, Timestamp::MIN).is_empty()) {
-            let Ok(lock) = self.group_lock(&group.id).try_lock_owned() else { continue };
-            let (writer, id) = (self.clone(), group.id.clone());
+        for group in snapshot.groups.iter().filter(|group| !tidy::plan(snapshot, group).is_empty()) {
+            let (writer, id, queue) = (self.clone(), group.id.clone(), self.queues.of(&group.id));
             self.tasks.spawn(async move {
+                let Ok(_turn) = queue.turn.try_lock() else { return };
                 // Short, since a write of cluster-autoscaler's may be waiting for the lock.
                 match time::timeout(DEADLINE / 2, writer.tidy_group(&id)).await {
                     Ok(Ok(()) | Err(WriteError::Api(ApiError::Conflict(_) | ApiError::NotFound(_)))) | Err(_) => {}
                     Ok(Err(error)) => tracing::warn!(group = id, "cannot tidy up, and will try again: {error}"),
                 }
-                drop(lock);
             });
         }
     }
 
     async fn tidy_group(&self, id: &str) -> Result<(), WriteError> {
-        let began = (self.cache.clock)();
         self.reread_for_vmids(find(&self.cache.snapshot(), id)?).await;
         let (_, snapshot) = live::read(&*self.api, &self.cache, find(&self.cache.snapshot(), id)?).await?;
         let group = find(&snapshot, id)?;
-        let tidy = tidy::plan(&snapshot, group, began);
+        let tidy = tidy::plan(&snapshot, group);
         for machine in &tidy.delete {
             self.api.delete(machine).await?;
             tracing::info!(

@@ -56,6 +56,7 @@ impl Journal {
     }
 
     pub fn refreshed(&self) {
+        tracing::debug!("scan");
         self.metrics.refreshed(Timestamp::now());
         self.called.notify_one();
     }

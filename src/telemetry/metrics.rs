@@ -34,6 +34,7 @@ pub struct Metrics {
     upstream_seconds: HistogramVec,
     snapshot_seconds: Histogram,
     last_refresh: Gauge,
+    tasks: Gauge,
 }
 
 impl Metrics {
@@ -84,6 +85,7 @@ impl Metrics {
                 )?)?,
             )?,
             last_refresh: register(&registry, Gauge::with_opts(refresh)?)?,
+            tasks: register(&registry, Gauge::with_opts(opts("tasks", "Asynchronous tasks that are alive."))?)?,
             registry,
         })
     }
@@ -128,6 +130,8 @@ impl Metrics {
     }
 
     pub fn render(&self, report: &Report) -> prometheus::Result<String> {
+        self.tasks
+            .set(tokio::runtime::Handle::try_current().map_or(0, |runtime| runtime.metrics().num_alive_tasks()) as f64);
         forget_departed(&self.decisions, report);
         forget_departed(&self.provision, report);
         TextEncoder::new().encode_to_string(&[self.registry.gather(), gauges::of(report)?.gather()].concat())

@@ -1,1 +1,149 @@
+//! The Helm chart, against a real API server.
 
+use std::collections::BTreeSet;
+
+use crate::{release::*, support::*};
+
+const ROLE: &str = "/apis/rbac.authorization.k8s.io/v1/namespaces/default/roles/lab-pve-autoscaler";
+
+#[tokio::test]
+#[ignore = "needs helm, etcd and kube-apiserver"]
+async fn every_mode_lints_and_installs_in_a_restricted_namespace() {
+    let lab = lab_on_its_own_server(|_| {}).await;
+    let restricted = json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}});
+    assert_eq!(lab.kube.send("PATCH", "/api/v1/namespaces/default", &restricted).await.0, 200);
+    // The level is enforced on Pods, which nothing here makes from a Deployment.
+    let admit = async |spec: &Value| {
+        let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "trial"}, "spec": spec});
+        lab.kube.send("POST", "/api/v1/namespaces/default/pods?dryRun=All", &pod).await
+    };
+    until("the level is enforced", async || {
+        admit(&json!({"containers": [{"name": "root", "image": "x"}]})).await.0 == 403
+    })
+    .await;
+
+    tool("helm", &["lint", "--strict", CHART, "--values", &format!("{CHART}/ci/render-only.yaml")]).await;
+    for values in ["management", "self-managed", "separate", "plain-container"] {
+        tool("helm", &["lint", "--strict", CHART, "--values", &format!("{CHART}/ci/{values}-values.yaml")]).await;
+        let release = Release::install(&lab, values).await;
+        assert_eq!(release.pods.len(), if values == "separate" { 2 } else { 1 });
+        for pod in &release.pods {
+            let (code, reply) = admit(&pod["spec"]).await;
+            assert_eq!(code, 201, "{values}: {}", reply["message"]);
+        }
+        helm(&lab, &["uninstall", "lab"]).await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs helm"]
+async fn the_sidecar_follows_the_kubernetes_version_and_contradictions_stop_the_render() {
+    let render = |args: &[&str]| {
+        let mut command = std::process::Command::new(program("helm"));
+        command.args(["template", "lab", CHART, "--values", &format!("{CHART}/ci/management-values.yaml")]).args(args);
+        run(command)
+    };
+    assert!(render(&["--kube-version=1.29.0"]).await.out.contains("restartPolicy: Always"));
+    let old = render(&["--kube-version=1.28.0"]).await.out;
+    assert!(old.contains("name: provider") && !old.contains("initContainers"));
+    for (value, phrase) in [("clusterName=", "clusterName"), ("topology=separate", "tls."), ("mode=sideways", "mode")] {
+        let ran = render(&["--set", value]).await;
+        assert!(ran.code == Some(1) && ran.err.contains(phrase), "{value}: {}", ran.err);
+    }
+}
+
+/// Scales up and down, with a decrement that is absorbed, so that every kind of request is made.
+async fn exercise(lab: &Lab, provider: &Provider) {
+    provider.increase(ONE, 2).await.unwrap();
+    let nodes = lab.reach(ONE, 2).await;
+    expect_instances(provider, ONE, &["running"; 2]).await;
+    lab.controllers().kubelets_stopped = true;
+    provider.increase(ONE, 1).await.unwrap();
+    until("a third Machine exists", async || lab.machines(ONE).await.len() == 3).await;
+    provider.decrease(ONE, -1).await.unwrap();
+    lab.reach(ONE, 2).await;
+    lab.controllers().kubelets_stopped = false;
+
+    lab.controllers().deletion_stopped = true;
+    lab.kube.write(Write::delete("machines", nodes[0].name())).await;
+    provider.delete(ONE, real(&nodes[1])).await.unwrap();
+    lab.settle().await;
+    lab.controllers().deletion_stopped = false;
+    expect_tidy(lab, provider, ONE).await;
+    let left = lab.reach(ONE, 1).await;
+    until("the last node is removed", async || {
+        provider.delete(ONE, real(&left[0])).await.is_ok() && lab.replicas(ONE).await == 0
+    })
+    .await;
+    lab.reach(ONE, 0).await;
+    until("there are Events", async || {
+        lab.kube.list("events").await.iter().any(|event| event["reason"] == "ScaledDown")
+    })
+    .await;
+}
+
+#[tokio::test]
+#[ignore = "needs helm, etcd and kube-apiserver"]
+async fn the_rendered_provider_scales_under_real_rbac_and_needs_every_rule() {
+    let lab = lab_on_its_own_server(|_| {}).await;
+    let release = Release::install(&lab, "management").await;
+    let provider = Provider::start(&lab, &mut release.provider().await).await;
+    exercise(&lab, &provider).await;
+    assert!(!provider.log().contains("RBAC does not let us"));
+    drop(provider);
+
+    let rules = lab.kube.send("GET", ROLE, &Value::Null).await.1["rules"].list().to_vec();
+    let pairs = |rule: &Value| {
+        let verbs = |resource: &Value| {
+            Vec::from_iter(rule["verbs"].list().iter().map(|verb| format!("{} {}", verb.text(), resource.text())))
+        };
+        Vec::from_iter(rule["resources"].list().iter().flat_map(verbs))
+    };
+    for (index, rule) in rules.iter().enumerate() {
+        let others = [&rules[..index], &rules[index + 1..]].concat();
+        assert_eq!(lab.kube.send("PATCH", ROLE, &json!({"rules": others})).await.0, 200);
+        until("the provider misses the rule", async || {
+            let log = lab.path("missing.log");
+            let mut child = release.provider().await.stderr(std::fs::File::create(&log).unwrap()).spawn().unwrap();
+            let said = eventually("it starts or stops", async || {
+                std::fs::read_to_string(&log).ok().filter(|said| said.contains(" ready ") || said.contains("error: "))
+            })
+            .await;
+            child.kill().and_then(|()| child.wait()).unwrap();
+            said.lines().any(|line| line.contains("RBAC") && line.contains(rule["resources"][0].text()))
+        })
+        .await;
+    }
+
+    // Each single verb is really used, and no other.
+    lab.kube.purge("events").await;
+    exercise(&lab, &serve(&lab, &[]).await).await;
+    let as_rbac = |request: &String| {
+        let (method, uri) = request.split_once(' ')?;
+        let mut path = uri.split('?').next()?.split_once("/namespaces/default/")?.1.split('/');
+        let (resource, named) = (path.next()?, path.next().is_some());
+        let verb = match method {
+            "GET" if uri.contains("watch=") => "watch",
+            "GET" if !named => "list",
+            "POST" => "create",
+            other => &other.to_lowercase(),
+        };
+        Some(format!("{verb} {resource}"))
+    };
+    assert_eq!(
+        BTreeSet::from_iter(lab.proxy.rules().requests.iter().filter_map(as_rbac)),
+        rules.iter().flat_map(pairs).collect()
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs kubectl, etcd and kube-apiserver"]
+async fn the_examples_are_accepted() {
+    let lab = lab_with(|options| options.real = true).await;
+    let applied = tool(
+        "kubectl",
+        &["--kubeconfig", &lab.path("admin-kubeconfig"), "apply", "--dry-run=server", "-f", "deploy/examples"],
+    )
+    .await;
+    assert_eq!(applied.matches("machinedeployment.cluster.x-k8s.io/").count(), 2, "{applied}");
+}

@@ -1,1 +1,233 @@
+//! `status`, `doctor` and `generate`.
 
+use crate::{
+    proxmox::{THREE, add_third_host},
+    support::*,
+};
+
+/// Both commands' output on a lab with one worker. Names are the same on every run only on the embedded server.
+async fn snapshot(name: &str, doctor_code: i32, change: impl FnOnce(&mut Options), then: impl FnOnce(&Lab)) {
+    let lab = lab_with(|options| {
+        options.real = false;
+        change(options);
+    })
+    .await;
+    set_replicas(&lab, ONE, 1).await;
+    lab.reach(ONE, 1).await;
+    then(&lab);
+    lab.proxy.rules().requests.clear();
+    let mut text = String::new();
+    for (args, code) in [
+        (&["status"][..], 0),
+        (&["status", if name.contains("host") { TWO } else { ONE }], 0),
+        (&["doctor"], doctor_code),
+    ] {
+        let ran = run(command(&lab, args)).await;
+        assert_eq!((ran.code, ran.err.as_str()), (Some(code), ""), "{}", ran.out);
+        text += &format!("$ pve-autoscaler {}\n{}\n", args.join(" "), ran.out);
+    }
+    assert_eq!(
+        lab.proxy.count("GET ") + lab.proxy.count("POST */selfsubjectaccessreviews"),
+        lab.proxy.count(""),
+        "they only read"
+    );
+    let authority = lab.endpoints["pv1-1"].url.trim_start_matches("https://");
+    insta::with_settings!({omit_expression => true, prepend_module_to_snapshot => false}, {
+        insta::assert_snapshot!(name, text.replace(authority, "pv1-1:8006"));
+    });
+}
+
+#[tokio::test]
+async fn status_and_doctor_on_a_sound_lab() {
+    snapshot("sound", 0, |_| {}, |_| {}).await;
+}
+
+#[tokio::test]
+async fn status_and_doctor_on_a_host_filled_by_stopped_guests() {
+    snapshot("host_filled_by_stopped_guests", 1, |_| {}, |lab| lab.leave_room_for("pv1-2", 0)).await;
+}
+
+#[tokio::test]
+async fn status_and_doctor_with_a_template_on_one_host_only() {
+    let elsewhere =
+        |options: &mut Options| options.groups[1].machine = json!({"sourceNode": "pv1-1", "templateID": 101});
+    snapshot("template_on_one_host", 1, elsewhere, |lab| drop(lab.pve().guests.remove(&9101))).await;
+}
+
+#[tokio::test]
+async fn status_and_doctor_with_a_plain_bridge() {
+    snapshot(
+        "plain_bridge",
+        0,
+        |options| options.pve.host("pv1-1").bridges.get_mut("vmbr0").unwrap().vlan_aware = false,
+        |_| {},
+    )
+    .await;
+}
+
+#[tokio::test]
+async fn status_and_doctor_with_the_ccm_in_default_mode() {
+    snapshot("ccm_default_mode", 1, |options| options.controllers.ccm = Ccm::RegionAndVmid, |_| {}).await;
+}
+
+#[tokio::test]
+async fn status_and_doctor_with_no_ccm() {
+    snapshot("no_ccm", 1, |options| options.controllers.ccm = Ccm::Absent, |_| {}).await;
+}
+
+#[tokio::test]
+async fn status_and_doctor_with_a_blind_token() {
+    snapshot("blind_token", 1, |_| {}, |lab| lab.pve().privileges = vec!["Sys.Audit"]).await;
+}
+
+#[tokio::test]
+async fn doctor_finds_the_remaining_faults() {
+    let lab = lab_with(|options| {
+        options.groups[0].deployment = json!({"spec": options.flavour.strategy(1, 0)});
+        options.groups.push(GroupSpec {
+            deployment: json!({"metadata": {"annotations": {MAX_SIZE: null}}}),
+            ..GroupSpec::new("fixed", "pv1-1", 101, 0)
+        });
+    })
+    .await;
+    set_replicas(&lab, ONE, 1).await;
+    let nodes = lab.reach(ONE, 1).await;
+    lab.kube.annotate("machines", nodes[0].name(), MARK, Some("pve-autoscaler/2020-01-01T00:00:00Z")).await;
+    lab.kube
+        .patch(DEPLOYMENTS, &format!("{TWO}?fieldManager=argocd-controller"), json!({"spec": {"replicas": 1}}))
+        .await;
+    lab.reach(TWO, 1).await;
+    lab.pve().host("pv1-1").own_use = 22 * GIB;
+    let checks = async |mut command: std::process::Command| {
+        command.args(["-o", "json"]);
+        let report: Value = serde_json::from_str(&run(command).await.out).unwrap();
+        Vec::from_iter(
+            report["findings"]
+                .list()
+                .iter()
+                .filter(|found| found["level"] != "ok")
+                .map(|found| found["check"].text().to_owned()),
+        )
+    };
+    assert_eq!(
+        checks(command(&lab, &["doctor"])).await,
+        ["quorum", "skipped", "free-memory", "leftover-mark", "zfs-cache", "surge", "replicas-contested"]
+    );
+    for (variable, value, check) in [
+        ("PROXMOX_SECRET", "wrong", "token"),
+        ("PROXMOX_SECRET", "", "access"),
+        ("PVE_AUTOSCALER_PVE_SERVER_NAME", "other", "tls"),
+    ] {
+        let mut doctor = command(&lab, &["doctor"]);
+        doctor.env(variable, value);
+        assert_eq!(checks(doctor).await[0], check);
+    }
+    lab.endpoints.values().for_each(|endpoint| endpoint.set(Mode::Dead));
+    assert_eq!(checks(command(&lab, &["doctor"])).await[0], "reachability");
+}
+
+#[tokio::test]
+async fn status_shows_a_running_providers_view_in_each_format() {
+    let (lab, provider) = start().await;
+    lab.pve().guests.insert(500, Guest::stopped("red\u{1b}[31m", "pv1-1", GIB));
+    provider.increase(ONE, 1).await.unwrap();
+    let status = async |args: &[&str]| {
+        let mut command = std::process::Command::new(binary());
+        command.env_clear().args(["status", "--server", &provider.http]).args(args);
+        run(command).await
+    };
+    let table = status(&[ONE]).await.out;
+    assert!(
+        table.contains("increase applied  raised replicas 0 to 1")
+            && table.contains("red [31m")
+            && !table.contains('\u{1b}'),
+        "{table}"
+    );
+    let json: Value = serde_json::from_str(&status(&["-o", "json"]).await.out).unwrap();
+    let yaml: Value = serde_saphyr::from_str(&status(&["-o", "yaml"]).await.out).unwrap();
+    assert_eq!((&json["groups"][0]["target"], &json["decisions"]), (&json!(1), &yaml["decisions"]));
+    let unknown = status(&["nobody"]).await;
+    assert!(unknown.code == Some(1) && unknown.err.contains(TWO), "{}", unknown.err);
+}
+
+async fn generate(lab: &Lab, flags: &[&str]) -> (Vec<Value>, Ran) {
+    let ran = run(command(lab, &[&["generate", "--from", ONE], flags].concat())).await;
+    assert_eq!(ran.code, Some(0), "{}", ran.err);
+    (serde_saphyr::from_multiple(&ran.out).unwrap(), ran)
+}
+
+#[tokio::test]
+async fn generate_gives_a_new_host_a_group_that_scales_from_zero() {
+    for flavour in [Flavour::Current, Flavour::Legacy, Flavour::Cappx] {
+        let (lab, provider) = start_with(|options| {
+            options.flavour = flavour;
+            add_third_host(options);
+        })
+        .await;
+        let (objects, ran) = generate(&lab, &[]).await;
+        let [template, deployment] = &objects[..] else { panic!("{}", ran.out) };
+        assert_eq!((template.name(), deployment.name(), &deployment["spec"]["replicas"]), (THREE, THREE, &Value::Null));
+        assert_eq!(deployment["metadata"]["annotations"], json!({MIN_SIZE: "0", MAX_SIZE: "6"}));
+        assert!(!ran.err.contains("qm "), "{}", ran.err);
+        for object in objects {
+            lab.kube.create(object).await;
+        }
+        expect_sizes(&provider, THREE, [0, 0, 6]).await;
+        provider.increase(THREE, 1).await.unwrap();
+        let node = &lab.reach(THREE, 1).await[0];
+        assert_eq!(node["metadata"]["labels"]["node.cluster.x-k8s.io/pool"], "workers");
+        assert!(lab.pve().on("pv1-3").any(|(_, guest)| guest.name == node.name()));
+        assert_eq!(generate(&lab, &[]).await.1.out, "", "there is nothing more to add");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs kubectl, etcd and kube-apiserver"]
+async fn kubectl_applies_what_generate_prints() {
+    let (lab, provider) = start_with(|options| {
+        options.real = true;
+        add_third_host(options);
+    })
+    .await;
+    let file = lab.write("generated.yaml", &generate(&lab, &["--capacity-annotations"]).await.1.out);
+    tool("kubectl", &["--kubeconfig", &lab.path("admin-kubeconfig"), "apply", "--validate=strict", "-f", &file]).await;
+    expect_sizes(&provider, THREE, [0, 0, 6]).await;
+    provider.increase(THREE, 1).await.unwrap();
+    lab.reach(THREE, 1).await;
+}
+
+#[tokio::test]
+async fn generate_says_how_to_copy_a_missing_template_and_refuses_a_cluster_class() {
+    let lab = lab_with(|options| {
+        add_third_host(options);
+        options.pve.guests.remove(&9102);
+        options.pve.guests.insert(102, Guest::stopped("taken", "pv1-2", GIB));
+        options.pve.guest(101).name = "ubuntu; reboot".into();
+    })
+    .await;
+    let (objects, ran) = generate(&lab, &["--capacity-annotations"]).await;
+    let commands: Vec<_> = ran.err.lines().filter(|line| !line.starts_with('#')).collect();
+    assert_eq!(
+        commands,
+        [
+            "qm clone 101 103 --full --name 'ubuntu; reboot'",
+            "qm migrate 103 pv1-3 --with-local-disks",
+            "qm template 103"
+        ]
+    );
+    let machine = &objects[0]["spec"]["template"]["spec"];
+    assert_eq!(
+        [&machine["sourceNode"], &machine["templateID"], &machine["allowedNodes"]],
+        [&json!("pv1-3"), &json!(103), &json!(["pv1-3"])]
+    );
+    assert_eq!(objects[1]["metadata"]["annotations"]["capacity.cluster-autoscaler.kubernetes.io/cpu"], "2");
+    assert_eq!(objects[1]["spec"]["rollout"]["strategy"]["rollingUpdate"], json!({"maxSurge": 0, "maxUnavailable": 1}));
+
+    lab.kube.patch(DEPLOYMENTS, ONE, json!({"metadata": {"labels": {"topology.cluster.x-k8s.io/owned": ""}}})).await;
+    let refused = run(command(&lab, &["generate", "--from", ONE])).await;
+    assert!(
+        refused.code == Some(1) && refused.out.is_empty() && refused.err.contains("ClusterClass"),
+        "{}",
+        refused.err
+    );
+}

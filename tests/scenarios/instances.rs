@@ -138,8 +138,7 @@ async fn each_cause_of_failure_has_its_code_and_class() {
         ("VMProvisionFailed", "expected VM name to match \"a\" but it was \"payroll\"", "VMIDConflict", 99),
         ("TaskFailed", "qmclone: clone failed", "ProvisioningFailed", 99),
     ] {
-        let condition = json!({"type": "VirtualMachineProvisioned", "status": "False", "reason": reason, "message": message, "lastTransitionTime": "2026-01-01T00:00:00Z"});
-        lab.kube.write(Write::status("proxmoxmachines", machine.name(), json!({"conditions": [condition]}))).await;
+        fail(&lab, machine.name(), reason, message).await;
         expect_instances(&provider, ONE, &[code]).await;
         let error = provider.instances(ONE).await.remove(0).status.unwrap().error_info.unwrap();
         assert!(error.instance_error_class == class && !error.error_message.contains("payroll"), "{error:?}");

@@ -236,7 +236,7 @@ async fn an_optional_check_that_may_not_look_is_skipped_and_blocks_nothing() {
 async fn a_shared_store_is_one_budget_for_all_hosts() {
     let (_lab, provider) = start_with(|options| {
         let shared = Store { plugin: "rbd", size: 100 * GIB, shared: true, active: true };
-        options.pve.hosts.values_mut().for_each(|host| drop(host.stores.insert("ceph".into(), shared.clone())));
+        options.pve.hosts.values_mut().for_each(|host| _ = host.stores.insert("ceph".into(), shared.clone()));
         options.groups.iter_mut().for_each(|group| group.machine = json!({"storage": "ceph"}));
     })
     .await;
@@ -273,4 +273,18 @@ async fn the_configuration_reaches_each_limit() {
     }
     let provider = serve_configured(&lab, "hosts: {pv1-9: {paused: true}}").await;
     assert!(expect_problem(&provider, "unknown-host").await["message"].text().contains("pv1-9"));
+}
+
+#[tokio::test]
+async fn a_host_takes_no_vm_that_could_be_given_an_id_that_is_still_being_destroyed() {
+    let (lab, provider, nodes) = start_with_workers(1).await;
+    lab.controllers().release_stopped = true;
+    provider.delete(ONE, real(&nodes[0])).await.unwrap();
+    lab.settle().await;
+    assert!(expect_limit(&provider, ONE, "vmid-range", 0).await.contains("still being destroyed"));
+    assert_eq!(provider.sizes(TWO).await, Some([0, 0, 12]));
+    lab.kube.annotate(DEPLOYMENTS, ONE, IGNORE, Some("vmid-range")).await;
+    // The first of these waits for the deleting Machine's slot.
+    provider.increase(ONE, 2).await.unwrap();
+    until("the new VM is destroyed in its place", async || !lab.controllers().destroyed_by_mistake.is_empty()).await;
 }

@@ -13,6 +13,8 @@ mod instances;
 mod limits;
 mod monitoring;
 mod proxmox;
+mod real_stack;
+mod release;
 mod removal;
 mod scaling;
 mod startup;

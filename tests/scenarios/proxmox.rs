@@ -27,8 +27,8 @@ async fn host_error(provider: &Provider, host: usize, phrase: &str) {
 }
 
 #[tokio::test]
-async fn with_the_first_of_three_endpoints_dead_or_hung_the_other_hosts_keep_scaling() {
-    for mode in [Mode::Dead, Mode::Hung] {
+async fn with_the_first_of_three_endpoints_dead_hung_or_broken_the_other_hosts_keep_scaling() {
+    for mode in [Mode::Dead, Mode::Hung, Mode::Broken] {
         let lab = three_hosts().await;
         let provider = serve(&lab, &[]).await;
         lab.pve().host("pv1-1").online = false;

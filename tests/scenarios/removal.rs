@@ -333,10 +333,7 @@ async fn a_failed_machine_whose_vmid_is_another_guests_is_left_out_and_stalls_it
     lab.pve().guests.insert(vmid, Guest::running("payroll", "pv1-1", GIB));
     assert_refused(provider.delete(ONE, fake(&instance)).await, &format!("VMID {vmid} belongs to a guest"));
 
-    let condition = json!({"type": "VirtualMachineProvisioned", "status": "False", "reason": "VMProvisionFailed", "message": "x", "lastTransitionTime": "2026-01-01T00:00:00Z"});
-    lab.kube
-        .write(Write::status("proxmoxmachines", lab.machines(ONE).await[0].name(), json!({"conditions": [condition]})))
-        .await;
+    fail(&lab, lab.machines(ONE).await[0].name(), "VMProvisionFailed", "x").await;
     assert!(!expect_limit(&provider, ONE, "stalled", 0).await.contains("payroll"));
     assert_eq!((provider.sizes(ONE).await, provider.instances(ONE).await), (Some([0, 0, 0]), Vec::new()));
     provider.decrease(ONE, -1).await.unwrap();
@@ -350,4 +347,57 @@ async fn a_machine_whose_vmid_pve_cannot_vouch_for_just_now_is_not_removed() {
     until("its VM has been read", async || provider.status().await["hosts"][0]["memory"]["workers"] == 2 * GIB).await;
     lab.endpoints.values().for_each(|endpoint| endpoint.set(Mode::Dead));
     assert_refused(provider.delete(ONE, fake(&instance)).await, "which guest has VMID");
+}
+
+#[tokio::test]
+async fn a_hung_pve_vouches_for_a_vmid_only_with_a_recent_reading() {
+    let lab = lab_with(|_| {}).await;
+    let provider = serve(&lab, &["--pve-poll-interval=1h", "--pve-max-age=2h"]).await;
+    let (_, instance) = unjoined(&lab, &provider).await;
+    lab.pve().canned.insert("cluster/resources".into(), Canned::Hang);
+    until("the reading has aged", async || {
+        provider.status().await["hosts"][0]["readingAgeSeconds"].as_f64() > Some(16.0)
+    })
+    .await;
+    assert_refused(provider.delete(ONE, fake(&instance)).await, "did not confirm just now");
+}
+
+#[tokio::test]
+async fn a_failed_machine_loses_its_error_info_while_its_host_cannot_be_read() {
+    let (lab, provider) = start().await;
+    unjoined(&lab, &provider).await;
+    fail(&lab, lab.machines(ONE).await[0].name(), "VMProvisionFailed", "cloud-init failed execution").await;
+    expect_instances(&provider, ONE, &["BootstrapFailed"]).await;
+    lab.pve().canned.insert("pv1-1/qemu".into(), Canned::Fail((595, "Connection refused".into())));
+    expect_sizes(&provider, ONE, [0, 0, 0]).await;
+    assert_eq!(provider.instances(ONE).await, []);
+}
+
+#[tokio::test]
+async fn an_empty_replica_is_kept_while_a_ready_node_is_under_pressure() {
+    let (lab, provider, nodes) = start_with_workers(1).await;
+    lab.controllers().creation_stopped = true;
+    provider.increase(ONE, 1).await.unwrap();
+    lab.kube
+        .write(Write::status("machines", nodes[0].name(), false_condition("NodeHealthy", "NotHealthy", "DiskPressure")))
+        .await;
+    let ids = expect_instances(&provider, ONE, &["running", "creating"]).await;
+    assert_refused(provider.delete(ONE, fake(&ids[1])).await, "in place of the empty replica");
+}
+
+#[tokio::test]
+async fn deletes_that_are_waiting_go_in_one_write() {
+    let (lab, provider, nodes) = start_with_workers(6).await;
+    let mut held = lab.proxy.hold("GET */machines?*labelSelector");
+    let all_waiting = async {
+        held.arrived().await;
+        // Calls on one connection arrive in order, so by this answer all the others are in.
+        assert_fails(provider.decrease(ONE, 0).await, Code::InvalidArgument, "delta");
+        held.release();
+    };
+    let (results, ()) =
+        tokio::join!(join_all(nodes[1..].iter().map(|node| provider.delete(ONE, real(node)))), all_waiting);
+    assert!(results.iter().all(Result::is_ok), "{results:?}");
+    assert_eq!(lab.reach(ONE, 1).await[0].name(), nodes[0].name());
+    assert!(lab.proxy.count(SCALE) < 5, "{:?}", provider.logged("decision"));
 }

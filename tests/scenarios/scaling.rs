@@ -75,7 +75,7 @@ async fn increases_that_race_for_one_host_cannot_spend_its_memory_twice() {
 async fn a_group_on_several_hosts_fills_both_and_is_blocked_by_either() {
     let (lab, provider) = start_with(|options| {
         let shared = pve_autoscaler::lab::pve::Store { plugin: "rbd", size: 900 * GIB, shared: true, active: true };
-        options.pve.hosts.values_mut().for_each(|host| drop(host.stores.insert("ceph".into(), shared.clone())));
+        options.pve.hosts.values_mut().for_each(|host| _ = host.stores.insert("ceph".into(), shared.clone()));
         options.pve.guests.insert(102, Guest { store: "ceph".into(), ..Guest::template("pv1-1") });
         options.pve.qdevice = true;
         options.infra_cluster = json!({"allowedNodes": ["pv1-1", "pv1-2"]});

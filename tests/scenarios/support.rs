@@ -9,6 +9,7 @@ pub use pve_autoscaler::lab::{
     eventually,
     kube::{Flavour, Object, Write, proxy::Fault},
     manifests::{GroupSpec, MARK, MAX_SIZE, MIN_SIZE, RECORD},
+    process::program,
     proto as pb,
     provider::Provider,
     pve::{Canned, Guest, Host, Mode},
@@ -172,6 +173,17 @@ pub async fn add_failed_machine(lab: &Lab, group: &str, host: &str) {
     lab.pve().guests.remove(&777);
 }
 
+/// A status with one condition.
+pub fn false_condition(kind: &str, reason: &str, message: &str) -> Value {
+    json!({"conditions": [{"type": kind, "status": "False", "reason": reason, "message": message, "lastTransitionTime": "2026-01-01T00:00:00Z"}]})
+}
+
+pub async fn fail(lab: &Lab, machine: &str, reason: &str, message: &str) {
+    lab.kube
+        .write(Write::status("proxmoxmachines", machine, false_condition("VirtualMachineProvisioned", reason, message)))
+        .await;
+}
+
 pub async fn start_rollout(lab: &Lab, group: &str) {
     let mut spec = lab.kube.flavour.strategy(1, 0);
     spec["template"] = json!({"spec": {"version": "v1.34.1"}});
@@ -197,8 +209,4 @@ pub async fn tool(name: &str, args: &[&str]) -> String {
     let ran = run(command).await;
     assert_eq!(ran.code, Some(0), "{name} {args:?}: {}{}", ran.out, ran.err);
     ran.out
-}
-
-pub fn program(name: &str) -> std::path::PathBuf {
-    pve_autoscaler::lab::process::find_program(name).unwrap_or_else(|| panic!("{name} is not installed"))
 }

@@ -146,10 +146,10 @@ async fn capacity_annotations_override_key_by_key() {
 }
 
 #[tokio::test]
-async fn a_group_of_unknown_size_answers_unimplemented_which_no_version_aborts_on() {
+async fn a_group_of_unknown_size_has_a_template_that_takes_no_pod() {
     let (_lab, provider) =
         start_with(|options| options.groups[0].machine = json!({"memoryMiB": null, "templateID": 404})).await;
-    assert_fails(provider.template(ONE).await, Code::Unimplemented, "not known");
+    assert_eq!(template(&provider, ONE).await["allocatable"]["pods"], "0");
 }
 
 #[tokio::test]

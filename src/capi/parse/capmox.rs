@@ -84,7 +84,7 @@ fn vm(vm: Fields<'_>) -> Vm {
         provider_id: vm.string("spec.providerID"),
         provisioned: vm.flag("status.ready") || vm.flag("status.initialization.provisioned"),
         failure: failure_fields(vm).or_else(|| ended.then(|| classify("", &message()))),
-        error: matches!(reason, "CloningFailed" | "TaskFailure" | "VMProvisionFailed").then(message),
+        error: matches!(reason, "CloningFailed" | "DeletionFailed" | "TaskFailure" | "VMProvisionFailed").then(message),
         ..Vm::default()
     }
 }

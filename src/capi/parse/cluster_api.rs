@@ -114,6 +114,10 @@ pub fn machine(machine: Fields<'_>) -> Machine {
         node_ref: machine.string("status.nodeRef.name"),
         mark: machine.entry("metadata.annotations", DELETE_MACHINE).map(Mark::parse),
         control_plane: machine.entry("metadata.labels", "cluster.x-k8s.io/control-plane").is_some(),
+        unhealthy: ["NodeHealthy", "HealthCheckSucceeded"]
+            .iter()
+            .filter_map(|kind| machine.condition(kind))
+            .any(|found| found.str("status") == Some("False")),
         deployment_label: deployment_label(machine),
         failure: capmox::failure_fields(machine),
     }

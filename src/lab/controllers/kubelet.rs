@@ -16,12 +16,17 @@ pub fn reconcile(lab: &mut Controllers, view: &View, pve: &Pve, writes: &mut Vec
         match view.get("nodes", &guest.name) {
             Some(node) => {
                 lab.registered.insert(guest.uuid.clone());
-                if node["status"]["conditions"][0]["status"] != ready(up)[0]["status"] {
+                if (node["status"]["conditions"][0]["status"] == "True") != up {
                     writes.push(Write::status("nodes", &guest.name, json!({"conditions": ready(up)})));
                 }
             }
             None if up && !lab.kubelets_stopped && !lab.registered.contains(&guest.uuid) => {
-                writes.push(Write::create(node(*vmid, guest, lab.ccm)));
+                let mut node = node(*vmid, guest, lab.ccm);
+                node["spec"]["taints"]
+                    .as_array_mut()
+                    .unwrap()
+                    .retain(|taint| !lab.no_startup_taint || taint["key"] != UNINITIALIZED);
+                writes.push(Write::create(node));
             }
             None => {}
         }
@@ -34,9 +39,13 @@ pub fn reconcile(lab: &mut Controllers, view: &View, pve: &Pve, writes: &mut Vec
     }
 }
 
+/// Cluster API counts a Node as healthy only if it also reports on each kind of pressure.
 fn ready(up: bool) -> Value {
     let time = "2026-01-01T00:00:00Z";
-    json!([{"type": "Ready", "status": if up { "True" } else { "Unknown" }, "lastHeartbeatTime": time, "lastTransitionTime": time}])
+    let conditions =
+        [("Ready", "True"), ("MemoryPressure", "False"), ("DiskPressure", "False"), ("PIDPressure", "False")];
+    let condition = |(kind, status)| json!({"type": kind, "status": if up { status } else { "Unknown" }, "lastHeartbeatTime": time, "lastTransitionTime": time});
+    conditions.map(condition).into()
 }
 
 pub fn node(vmid: u32, guest: &Guest, ccm: Ccm) -> Value {

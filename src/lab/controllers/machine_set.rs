@@ -10,7 +10,8 @@ use crate::lab::{
 
 fn is_healthy(machine: &Value, view: &View) -> bool {
     let node = view.get("nodes", machine["status"]["nodeRef"]["name"].text());
-    node.is_some_and(|node| node["status"]["conditions"][0]["status"] == "True")
+    let conditions = node.map_or(&[][..], |node| node["status"]["conditions"].list());
+    conditions.iter().map(|condition| condition["status"].text()).eq(["True", "False", "False", "False"])
 }
 
 fn is_marked(machine: &Value) -> bool {

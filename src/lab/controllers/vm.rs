@@ -53,7 +53,7 @@ fn delete(lab: &mut Controllers, vm: &Value, pve: &mut Pve) -> Option<Write> {
     {
         lab.destroyed_by_mistake.insert(vm.name().to_owned());
     }
-    Some(without_finalizers(PLURAL, vm))
+    (!lab.release_stopped).then(|| without_finalizers(PLURAL, vm))
 }
 
 fn clone(

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::{ADMIN_TOKEN, Flavour, KINDS, Kube, is_namespaced};
 use crate::lab::{
-    process::{Process, find_program, free_port},
+    process::{Process, free_port, program},
     until,
 };
 
@@ -25,10 +25,6 @@ pub struct Real {
     args: Vec<String>,
     api_server: Option<Process>,
     _etcd: Process,
-}
-
-fn program(name: &str) -> PathBuf {
-    find_program(name).unwrap_or_else(|| panic!("{name} is neither in KUBEBUILDER_ASSETS nor on PATH"))
 }
 
 impl Real {
@@ -75,6 +71,12 @@ impl Real {
         until("kube-apiserver is ready", async || kube.send("GET", "/readyz", &Value::Null).await.0 == 200).await;
     }
 
+    pub async fn with_lab_crds(flavour: Flavour) -> Self {
+        let server = Self::start(flavour).await;
+        server.install(KINDS.iter().map(|(plural, ..)| Self::definition(flavour, plural)).collect()).await;
+        server
+    }
+
     /// With the lab's CRDs, and none of its objects.
     pub async fn take(flavour: Flavour) -> Self {
         let idle = {
@@ -82,9 +84,7 @@ impl Real {
             idle.iter().position(|server| server.flavour == flavour).map(|index| idle.remove(index))
         };
         let Some(server) = idle else {
-            let server = Self::start(flavour).await;
-            server.install(KINDS.iter().map(|(plural, kind, _)| definition(flavour, plural, kind)).collect()).await;
-            return server;
+            return Self::with_lab_crds(flavour).await;
         };
         let kube = Kube::new(&server.url, flavour);
         for plural in KINDS.iter().map(|(plural, ..)| *plural).chain(["nodes", "events"]) {
@@ -121,37 +121,41 @@ impl Real {
             .await;
         }
     }
-}
 
-/// Upstream's schema if `LAB_CRDS` names a folder of them, and otherwise one that takes anything.
-pub fn definition(flavour: Flavour, plural: &str, kind: &str) -> Value {
-    let api_version = flavour.api_version(plural);
-    let (group, version) = api_version.split_once('/').unwrap();
-    if let Some(dir) = env::var_os("LAB_CRDS") {
-        let project = match plural {
-            _ if plural.ends_with("ippools") => "ipam",
-            _ if !plural.starts_with("proxmox") => "capi",
-            _ if flavour == Flavour::Cappx => "cappx",
-            _ => "capmox",
-        };
-        let file = Path::new(&dir).join(format!("{project}-{version}/{plural}.json"));
-        return serde_json::from_slice(&fs::read(&file).unwrap_or_else(|error| panic!("{}: {error}", file.display())))
+    /// Upstream's schema if `LAB_CRDS` names a folder of them, and otherwise one that takes anything.
+    pub fn definition(flavour: Flavour, plural: &str) -> Value {
+        let (_, kind, _) = KINDS.iter().find(|(known, ..)| *known == plural).unwrap();
+        let api_version = flavour.api_version(plural);
+        let (group, version) = api_version.split_once('/').unwrap();
+        if let Some(dir) = env::var_os("LAB_CRDS") {
+            let project = match plural {
+                _ if plural.ends_with("ippools") => "ipam",
+                _ if !plural.starts_with("proxmox") => "capi",
+                _ if flavour == Flavour::Cappx => "cappx",
+                _ => "capmox",
+            };
+            let file = Path::new(&dir).join(format!("{project}-{version}/{plural}.json"));
+            return serde_json::from_slice(
+                &fs::read(&file).unwrap_or_else(|error| panic!("{}: {error}", file.display())),
+            )
             .unwrap();
+        }
+        let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+        let mut subresources = json!({"status": {}});
+        if matches!(plural, "machinedeployments" | "machinesets") {
+            subresources["scale"] =
+                json!({"specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.replicas"});
+        }
+        json!({
+            "apiVersion": "apiextensions.k8s.io/v1",
+            "kind": "CustomResourceDefinition",
+            "metadata": {"name": format!("{plural}.{group}")},
+            "spec": {
+                "group": group,
+                "names": {"plural": plural, "kind": kind},
+                "scope": if is_namespaced(plural) { "Namespaced" } else { "Cluster" },
+                "versions": [{"name": version, "served": true, "storage": true, "schema": schema, "subresources": subresources}],
+            },
+        })
     }
-    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
-    let mut subresources = json!({"status": {}});
-    if matches!(plural, "machinedeployments" | "machinesets") {
-        subresources["scale"] = json!({"specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.replicas"});
-    }
-    json!({
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": {"name": format!("{plural}.{group}")},
-        "spec": {
-            "group": group,
-            "names": {"plural": plural, "kind": kind},
-            "scope": if is_namespaced(plural) { "Namespaced" } else { "Cluster" },
-            "versions": [{"name": version, "served": true, "storage": true, "schema": schema, "subresources": subresources}],
-        },
-    })
 }

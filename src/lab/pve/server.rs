@@ -26,6 +26,8 @@ pub enum Mode {
     Dead,
     /// Accepts connections, and says nothing.
     Hung,
+    /// Answers everything with 500.
+    Broken,
 }
 
 pub struct Endpoint {
@@ -54,9 +56,9 @@ impl Endpoint {
                     match mode {
                         Mode::Dead => return Ok(()),
                         Mode::Hung => std::future::pending().await,
-                        Mode::Up => socket.set_nodelay(true)?,
+                        Mode::Up | Mode::Broken => socket.set_nodelay(true)?,
                     }
-                    let service = service_fn(|request| handle(&pve, &host, request));
+                    let service = service_fn(|request| handle(&pve, &host, mode, request));
                     http1::Builder::new()
                         .serve_connection(TokioIo::new(acceptor.accept(socket).await?), service)
                         .await
@@ -81,7 +83,12 @@ impl Drop for Open<'_> {
     }
 }
 
-async fn handle(shared: &Mutex<Pve>, entry: &str, request: Request<Incoming>) -> Result<Response<Body>, Infallible> {
+async fn handle(
+    shared: &Mutex<Pve>,
+    entry: &str,
+    mode: Mode,
+    request: Request<Incoming>,
+) -> Result<Response<Body>, Infallible> {
     let (parts, body) = request.into_parts();
     let path = parts.uri.path().trim_start_matches("/api2/json/");
     let segments: Vec<String> = path
@@ -109,6 +116,7 @@ async fn handle(shared: &Mutex<Pve>, entry: &str, request: Request<Incoming>) ->
 
     let reply = Response::builder().header(header::CONTENT_TYPE, "application/json;charset=UTF-8");
     let result = match canned {
+        _ if mode == Mode::Broken => Err((500, "ipcc_send_rec failed".to_owned())),
         Some(Canned::Hang) => std::future::pending().await,
         Some(Canned::Redirect(to)) => {
             return Ok(reply.status(302).header(header::LOCATION, to).body(Body::empty()).unwrap());

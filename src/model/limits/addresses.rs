@@ -71,3 +71,12 @@ pub fn vmid_range(context: &Context<'_>) -> Vec<Check> {
         "Widen vmIDRange, or remove failed Machines that still hold an id.",
     )]
 }
+
+/// With no range, a new VM takes the lowest free id, even one that a deleting machine still means to destroy.
+pub fn vmid_in_release(context: &Context<'_>, host: &str) -> Vec<Check> {
+    let releasing = context.ledger.host(host).releasing.filter(|_| context.placement.spec.vmid_range.is_none());
+    let fix = "This passes in seconds. A vmIDRange in the machine template avoids it.";
+    Vec::from_iter(releasing.map(|vmid| {
+        Check::block(format!("a new VM on {host} could be given VMID {vmid}, which is still being destroyed"), fix)
+    }))
+}

@@ -1,6 +1,6 @@
 //! The provider's memory gate, and the memory that is really free.
 
-use super::{Check, Context, LimitName};
+use super::{Check, Context, LimitName, Outcome};
 use crate::model::budget::{Draw, Key};
 
 pub fn reservable(context: &Context<'_>, host: &str) -> Vec<Check> {
@@ -38,7 +38,10 @@ pub fn reservable(context: &Context<'_>, host: &str) -> Vec<Check> {
     let sum = format_args!("{host}: {ceiling} - {committed} {counted} - {on_the_way} on the way{kept_back} = {left}");
     let peak = placement.peak_memory;
     let each = if peak > size { format!("{size} ({peak} while cloning)") } else { size.to_string() };
-    vec![Check::draw(draw, sum, each, gate.advice())]
+    let pve = context.inputs.pve;
+    let blind = !pve.host(host).reading.at().is_some_and(|at| pve.saw_every_guest(at));
+    let caveat = blind.then(|| Check::new(Outcome::Warn, format!("guests on {host} may be hidden from the token"), ""));
+    caveat.into_iter().chain([Check::draw(draw, sum, each, if blind { "" } else { gate.advice() })]).collect()
 }
 
 pub fn free(context: &Context<'_>, host: &str) -> Vec<Check> {

@@ -50,7 +50,8 @@ pub fn usable(context: &Context<'_>) -> Vec<Check> {
             let missing = fact.is_some_and(|fact| fact.failed_with(ErrorKind::Missing));
             let outcome = if context.inputs.policy.allow_stale && !missing { Outcome::Skip } else { Outcome::Cap(0) };
             let why = fact.map_or("not read yet", Fact::why_not);
-            Check::new(outcome, format!("template {vmid} on {host} cannot be read: {why}"), CORRECT_REFERENCE)
+            let fix = if missing { CORRECT_REFERENCE } else { "See the limits privileges and stale." };
+            Check::new(outcome, format!("template {vmid} on {host} cannot be read: {why}"), fix)
         }
     }]
 }

@@ -5,8 +5,6 @@
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
-
 use super::Refusal;
 use crate::model::{
     annotations::Record,
@@ -48,8 +46,8 @@ enum Target<'a> {
 /// Why deleting a Machine could destroy somebody else's guest.
 type Hazard<'a> = &'a dyn Fn(&Member) -> Option<String>;
 
-pub fn plan(snapshot: &Snapshot, inventory: &Inventory, group: &Group, request: &Request, asked: Timestamp) -> Removal {
-    let hazard: Hazard<'_> = &|member| member.deletion_hazard(&snapshot.pve, asked);
+pub fn plan(snapshot: &Snapshot, inventory: &Inventory, group: &Group, request: &Request) -> Removal {
+    let hazard: Hazard<'_> = &|member| member.deletion_hazard(&snapshot.pve, snapshot.at);
     let untouched = Removal { replicas: group.deployment.replicas, record: group.record.clone(), ..Removal::default() };
     let mut removal = untouched.clone();
     match request {
@@ -178,8 +176,9 @@ impl Removal {
             Target::Placeholder(_) => {
                 // If the replica's Machine is born just now, it ranks level with these, and CAPI may take either.
                 let at_risk = |member: &&Member| {
-                    let unhealthy =
-                        member.node.as_ref().is_some_and(|node| !node.ready || member.machine.node_ref.is_none());
+                    let unhealthy = member.node.as_ref().is_some_and(|node| {
+                        !node.ready || member.machine.unhealthy || member.machine.node_ref.is_none()
+                    });
                     !member.is_going() && (unhealthy || hazard(member).is_some())
                 };
                 if let Some(member) = group.members.iter().find(at_risk) {

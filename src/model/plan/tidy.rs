@@ -2,8 +2,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use jiff::Timestamp;
-
 use crate::model::{
     annotations::Record,
     group::Group,
@@ -33,8 +31,7 @@ impl Tidy {
     }
 }
 
-/// PVE readings from before `began` do not vouch for a VMID.
-pub fn plan(snapshot: &Snapshot, group: &Group, began: Timestamp) -> Tidy {
+pub fn plan(snapshot: &Snapshot, group: &Group) -> Tidy {
     if group.holds.iter().any(|hold| hold.reason.stops_growth() || hold.reason == HoldReason::DryRun) {
         return Tidy::default();
     }
@@ -54,7 +51,7 @@ pub fn plan(snapshot: &Snapshot, group: &Group, began: Timestamp) -> Tidy {
     Tidy {
         unmark: machines(&|member| member.unrecorded_mark().is_some_and(|at| age(snapshot.at, at) > MARK_LIFETIME)),
         delete: machines(&|member| {
-            absorbed && condemned(member) && member.deletion_hazard(&snapshot.pve, began).is_none()
+            absorbed && condemned(member) && member.deletion_hazard(&snapshot.pve, snapshot.at).is_none()
         }),
         record: (record != group.record).then_some(record),
     }

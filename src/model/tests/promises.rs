@@ -374,9 +374,12 @@ fn a_rollout_is_charged_its_surge_and_another_clusters_machines_are_charged_too(
     bench.write(&Write::patch("machinedeployments", "a", json!({"spec": rollout})));
     assert_eq!(bench.snapshot(0).groups[1].headroom, 3);
 
-    let mut other = GroupSpec::new("other", "pv1-2", 9101, 9);
+    let mut other = GroupSpec::new("other", "pv1-2", 9200, 9);
+    bench.simulated.guests.insert(9200, Guest::template("pv1-2"));
     other.deployment = json!({"spec": {"clusterName": "lab2", "replicas": 2}});
     Flavour::Current.group(&other).into_iter().for_each(|object| bench.write(&Write::create(object)));
+    bench.read_pve();
     let snapshot = bench.snapshot(0);
     assert_eq!((snapshot.groups.len(), snapshot.groups[1].headroom), (2, 1));
+    assert_eq!(snapshot.ledger.host("pv1-2").disks["local-lvm"], Bytes::gib(60));
 }

@@ -35,15 +35,16 @@ impl History {
                 self.world.lock().unwrap().judge.saw("restart");
                 self.replicas[0] = Replica::start(&self.world);
                 self.replicas[0].catch_up(None);
+                self.replicas[0].cache.publish();
             }
             // The old leader's writes go on while the standby takes over.
             69..73 => {
                 self.replicas.swap(0, 1);
                 self.replicas[0].catch_up(Some(&mut self.rng));
+                self.replicas[0].cache.publish();
             }
             _ => self.disturb(group),
         }
-        self.replicas[0].cache.publish();
     }
 
     async fn wait(&mut self) {
@@ -182,7 +183,11 @@ impl History {
             }
             (11..13, _) => world.pve.host("pv1-2").online ^= true,
             (13..16, _) => world.controllers.creation_stopped ^= true,
-            (16, _) => world.write(&annotate("machinedeployments", group, "cluster.x-k8s.io/paused", json!(""))),
+            // A pause between a decrement and its effect would suspend Cluster API for longer than is assumed.
+            (16, _) => {
+                world.reconcile_fully();
+                world.write(&annotate("machinedeployments", group, "cluster.x-k8s.io/paused", json!("")));
+            }
             (17..20, _) => world.write(&annotate("machinedeployments", group, "cluster.x-k8s.io/paused", Value::Null)),
             // What follows would race with Cluster API itself, so it waits for a quiet moment.
             (20..22, Some(machine)) if is_quiet(&mut world) && machine["metadata"]["annotations"][MARK].is_null() => {

@@ -54,7 +54,7 @@ fn spend(allowances: &mut BTreeMap<String, u64>, group: &str, amount: u64, other
 impl World {
     pub fn check(&mut self) {
         for removed in &self.controllers.removed[self.judge.checked..] {
-            if removed.outdated && !removed.marked {
+            if removed.outdated && !(removed.marked && self.judge.named.contains(&removed.name)) {
                 self.judge.not_ours.insert(removed.name.clone());
             } else if !removed.outdated {
                 self.judge.accept_removal(&removed.name, &removed.group);

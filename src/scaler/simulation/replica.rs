@@ -24,6 +24,7 @@ use crate::{
         objects::TemplateId,
         policy::Policy,
         ports::{ApiError, Hosts, Observer, Reply},
+        pve::{ErrorKind, PveError},
     },
     pve::parse,
     scaler::{Cache, Writer},
@@ -72,6 +73,7 @@ impl Replica {
                 versions.into_iter().find(|version| flavour.api_version(plural).ends_with(version)).unwrap(),
             );
         }
+        cache.kubernetes(Change::Unavailable(Kind::Pool, "not simulated".into()));
         let writer = Arc::new(Writer::new(cache.clone(), api.clone(), link.clone(), drop));
         Self { cache, writer, api, link, watched: BTreeMap::new() }
     }
@@ -170,6 +172,10 @@ impl Hosts for Link {
     fn reread<'a>(&'a self, _: &'a [String]) -> BoxFuture<'a, ()> {
         if !self.world.lock().unwrap().faulty || self.roll(0..6) > 0 {
             self.read_pve(false);
+        } else {
+            let (now, error) =
+                ((self.cache.clock)(), PveError { kind: ErrorKind::Unreachable, message: "lost".into() });
+            self.cache.pve(&mut |pve| pve.resources.record(now, Err(error.clone())));
         }
         Box::pin(async {})
     }
