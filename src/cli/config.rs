@@ -150,7 +150,7 @@ impl Config {
         });
         parsed.map(Option::unwrap_or_default).map_err(|error| match track.path() {
             key if key.iter().next().is_some() => anyhow!("{key}: {error}"),
-            _ => anyhow!("{error}"),
+            _ => anyhow!("{error}; the file must be plain YAML, with ordinary spaces after colons and for indenting"),
         })
     }
 }

@@ -136,6 +136,14 @@ impl Group {
         if self.holds.is_empty() { self.settings.min.min(self.max_size()) } else { self.target() }
     }
 
+    /// Whether CAPI has passed `replicas` down to the MachineSets, and their controller has seen it.
+    pub fn is_taken_in(&self) -> bool {
+        let rolling_out = self.holds.iter().any(|hold| hold.reason == HoldReason::Rollout);
+        let adds_up =
+            self.sets.iter().map(|set| u64::from(set.replicas)).sum::<u64>() == u64::from(self.deployment.replicas);
+        self.deployment.observed && (adds_up || rolling_out) && self.sets.iter().all(|set| set.observed)
+    }
+
     /// The tightest limit.
     pub fn binding(&self) -> Option<&Limit> {
         self.limits.iter().find(|limit| limit.nodes == Some(self.headroom))

@@ -186,3 +186,29 @@ fn resets(old: &Deployment, new: &Deployment, now: Timestamp) -> Vec<(Timestamp,
     }
     resets
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lagging_watch_or_list_does_not_undo_our_write_but_a_later_list_does() {
+        let at = |second| Timestamp::constant(second, 0);
+        let version = |number: u32| {
+            let meta = Meta { name: "workers".into(), resource_version: number.to_string(), ..Meta::default() };
+            Arc::new(Deployment { meta, replicas: number, ..Deployment::default() })
+        };
+        let listed = |number, requested| {
+            Change::Listed(Kind::Deployment, vec![Object::Deployment(version(number))], at(requested))
+        };
+        let mut inventory = Inventory::default();
+        inventory.apply(listed(8, 0), at(0));
+        inventory.remember(version(10), at(5));
+        for (change, expected) in
+            [(Change::Put(Object::Deployment(version(9))), 10), (listed(9, 4), 10), (listed(3, 6), 3)]
+        {
+            inventory.apply(change, at(7));
+            assert_eq!(inventory.deployments["workers"].replicas, expected);
+        }
+    }
+}

@@ -176,8 +176,7 @@ impl Writer {
                 Err(ApiError::Conflict(_)) => {}
                 written => {
                     self.cache.remember(written?);
-                    let room =
-                        group.binding().map(|limit| format!(", with room for {} by {}", group.headroom, limit.name));
+                    let room = group.binding().map(|limit| format!("; {} allowed {} more", limit.name, group.headroom));
                     return Ok(Done {
                         applied: Some(format!("raised {change}{}", room.unwrap_or_default())),
                         error: None,

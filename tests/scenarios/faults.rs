@@ -86,22 +86,3 @@ async fn a_rotated_kubeconfig_is_picked_up_and_a_broken_one_is_not() {
     lab.write("kubeconfig", &Kube::kubeconfig(&lab.proxy.url, "rotated"));
     expect_sizes(&provider, ONE, [0, 0, 6]).await;
 }
-
-#[tokio::test]
-async fn a_lagging_watch_does_not_undo_our_own_write() {
-    let (lab, provider) = start().await;
-    let mut reopened = lab.proxy.hold("GET */machinedeployments?watch");
-    lab.proxy.break_watches();
-    reopened.arrived().await;
-    lab.controllers().deployments_stopped = true;
-    lab.kube.annotate(DEPLOYMENTS, ONE, MAX_SIZE, Some("5")).await;
-    provider.increase(ONE, 2).await.unwrap();
-    assert_eq!(provider.sizes(ONE).await, Some([0, 2, 5]));
-    lab.kube.annotate(DEPLOYMENTS, TWO, MAX_SIZE, Some("11")).await;
-    reopened.release();
-    until("the watch has caught up", async || {
-        assert_eq!(provider.target(ONE).await, 2);
-        provider.sizes(TWO).await == Some([0, 0, 11])
-    })
-    .await;
-}

@@ -33,9 +33,11 @@ async fn repeated_deletes_of_one_fake_node_cannot_empty_a_group() {
     let (lab, provider, _) = start_with_workers(1).await;
     lab.controllers().creation_stopped = true;
     provider.increase(ONE, 3).await.unwrap();
+    lab.settle().await;
     let ids = expect_instances(&provider, ONE, &["running", "creating", "creating", "creating"]).await;
     for _ in 0..3 {
         provider.delete(ONE, fake(&ids[1])).await.unwrap();
+        lab.settle().await;
     }
     assert_eq!(lab.replicas(ONE).await, 3);
     assert_eq!(expect_instances(&provider, ONE, &["running", "creating", "creating"]).await[1..], ids[2..]);
@@ -294,6 +296,7 @@ async fn decrease_target_size_takes_what_never_joined_and_is_never_refused() {
     add_failed_machine(&lab, ONE, "pv1-1").await;
     lab.controllers().creation_stopped = true;
     provider.increase(ONE, 1).await.unwrap();
+    lab.settle().await;
     provider.decrease(ONE, -1).await.unwrap();
     expect_instances(&provider, ONE, &["running", "running", "InsufficientMemory"]).await;
     for _ in 0..2 {
@@ -308,6 +311,7 @@ async fn an_empty_replica_is_kept_while_cluster_api_might_take_a_joined_machine_
     populate(&lab, &provider, ONE, 1).await;
     lab.controllers().creation_stopped = true;
     set_replicas(&lab, ONE, 2).await;
+    lab.settle().await;
     let ids = expect_instances(&provider, ONE, &["running", "creating"]).await;
     assert_refused(provider.delete(ONE, fake(&ids[1])).await, "in place of the empty replica");
 }
@@ -381,6 +385,7 @@ async fn an_empty_replica_is_kept_while_a_ready_node_is_under_pressure() {
     lab.kube
         .write(Write::status("machines", nodes[0].name(), false_condition("NodeHealthy", "NotHealthy", "DiskPressure")))
         .await;
+    lab.settle().await;
     let ids = expect_instances(&provider, ONE, &["running", "creating"]).await;
     assert_refused(provider.delete(ONE, fake(&ids[1])).await, "in place of the empty replica");
 }
@@ -400,4 +405,52 @@ async fn deletes_that_are_waiting_go_in_one_write() {
     assert!(results.iter().all(Result::is_ok), "{results:?}");
     assert_eq!(lab.reach(ONE, 1).await[0].name(), nodes[0].name());
     assert!(lab.proxy.count(SCALE) < 5, "{:?}", provider.logged("decision"));
+}
+
+#[tokio::test]
+async fn a_placeholder_whose_machine_has_since_been_born_lowers_nothing() {
+    let (lab, provider) = start().await;
+    lab.controllers().creation_stopped = true;
+    provider.increase(ONE, 1).await.unwrap();
+    let ids = expect_instances(&provider, ONE, &["creating"]).await;
+    lab.controllers().creation_stopped = false;
+    lab.reach(ONE, 1).await;
+    provider.delete(ONE, fake(&ids[0])).await.unwrap();
+    assert_eq!(lab.replicas(ONE).await, 1);
+}
+
+#[tokio::test]
+async fn a_machine_whose_free_vmid_another_machine_also_has_is_not_removed() {
+    let (lab, provider) = start().await;
+    let (vmid, instance) = unjoined(&lab, &provider).await;
+    lab.controllers().vms_stopped = true;
+    lab.pve().guests.remove(&vmid);
+    let mut spec = lab.kube.flavour.machine_spec("pv1-1", 101, 2048);
+    spec["virtualMachineID"] = vmid.into();
+    lab.kube.create(lab.kube.flavour.object("proxmoxmachines", "rival", spec)).await;
+    fail(&lab, lab.machines(ONE).await[0].name(), "TaskFailed", "qmclone: failed").await;
+    until("it is stalled", async || provider.report(ONE).await["bindingLimit"] == "stalled").await;
+    assert_refused(provider.delete(ONE, fake(&instance)).await, "another machine has also been given");
+}
+
+#[tokio::test]
+async fn a_survivor_that_has_joined_since_it_was_given_up_is_kept() {
+    let (lab, provider) = start().await;
+    unjoined(&lab, &provider).await;
+    let machine = lab.machines(ONE).await.remove(0);
+    lab.kube.annotate("machines", machine.name(), MARK, Some("pve-autoscaler/2020-01-01T00:00:00Z")).await;
+    lab.kube.annotate(DEPLOYMENTS, ONE, RECORD, Some(machine["metadata"]["uid"].text())).await;
+    lab.controllers().kubelets_stopped = false;
+    lab.reach(ONE, 1).await;
+    expect_tidy(&lab, &provider, ONE).await;
+    assert_eq!(lab.proxy.count("DELETE "), 0);
+}
+
+#[tokio::test]
+async fn an_empty_replica_is_kept_until_cluster_api_has_seen_it() {
+    let (lab, provider) = start().await;
+    lab.controllers().deployments_stopped = true;
+    provider.increase(ONE, 1).await.unwrap();
+    let ids = expect_instances(&provider, ONE, &["creating"]).await;
+    assert_refused(provider.delete(ONE, fake(&ids[0])).await, "just now");
 }

@@ -66,7 +66,16 @@ async fn an_increase_reads_the_host_again_and_is_all_or_nothing() {
 async fn increases_that_race_for_one_host_cannot_spend_its_memory_twice() {
     let (lab, provider) = start_with(|options| options.groups[1] = GroupSpec::new(TWO, "pv1-1", 101, 12)).await;
     lab.leave_room_for("pv1-1", 3);
-    let (first, second) = tokio::join!(provider.increase(ONE, 2), provider.increase(TWO, 2));
+    // The first write stays in the air for a few polls, in which the second is checked unless it has to wait.
+    let mut held = lab.proxy.hold(SCALE);
+    let linger = async {
+        held.arrived().await;
+        let polls = || lab.pve().requests.iter().filter(|request| request.ends_with("/qemu")).count();
+        let before = polls();
+        until("the host has been polled", async || polls() > before + 2).await;
+        held.release();
+    };
+    let (first, second, ()) = tokio::join!(provider.increase(ONE, 2), provider.increase(TWO, 2), linger);
     assert_ne!(first.is_ok(), second.is_ok());
     assert_eq!(lab.replicas(ONE).await + lab.replicas(TWO).await, 2);
 }

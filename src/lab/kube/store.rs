@@ -130,7 +130,10 @@ impl Store {
             let next =
                 rest.next().and(items.last()).map(|last| format!("{version}/{}", last.name())).unwrap_or_default();
             let mut list = json!({"metadata": {"resourceVersion": version, "continue": next}, "items": items});
-            if let Some(first) = items.first() {
+            if target.plural == "pods" {
+                // cluster-autoscaler cannot decode this one list without being told its kind.
+                (list["kind"], list["apiVersion"]) = ("PodList".into(), "v1".into());
+            } else if let Some(first) = items.first() {
                 (list["kind"], list["apiVersion"]) =
                     (format!("{}List", first["kind"].text()).into(), first["apiVersion"].clone());
             }

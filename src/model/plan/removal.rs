@@ -173,6 +173,12 @@ impl Removal {
                     ));
                 }
             }
+            Target::Placeholder(_) if !group.is_taken_in() => {
+                return Err(Refusal::new(
+                    "unsafe-victim",
+                    "Cluster API may be making a Machine for that replica just now",
+                ));
+            }
             Target::Placeholder(_) => {
                 // If the replica's Machine is born just now, it ranks level with these, and CAPI may take either.
                 let at_risk = |member: &&Member| {

@@ -8,7 +8,7 @@ use crate::model::{
     holds::HoldReason,
     instances::count,
     member::Member,
-    objects::{Machine, MachineSet},
+    objects::{Machine, MachineSet, Mark},
     snapshot::Snapshot,
     units::age,
 };
@@ -42,6 +42,9 @@ pub fn plan(snapshot: &Snapshot, group: &Group) -> Tidy {
     let absorbed =
         has_nothing_left_to_remove(group) && group.holds.iter().all(|hold| hold.reason != HoldReason::HostOffline);
 
+    let survived = |member: &Member| absorbed && condemned(member);
+    let is_expired = |member: &Member| member.unrecorded_mark().is_some_and(|at| age(snapshot.at, at) > MARK_LIFETIME);
+
     let pending = |entry: &&String| {
         let member = group.members.iter().find(|member| member.machine.meta.uid == **entry);
         let renumbers = Record::is_placeholder(entry) && !group.roster.placeholders.is_empty();
@@ -49,9 +52,11 @@ pub fn plan(snapshot: &Snapshot, group: &Group) -> Tidy {
     };
     let record = Record(group.record.0.iter().filter(pending).cloned().collect());
     Tidy {
-        unmark: machines(&|member| member.unrecorded_mark().is_some_and(|at| age(snapshot.at, at) > MARK_LIFETIME)),
+        unmark: machines(&|member| is_expired(member) || (survived(member) && joined_since_marked(member))),
         delete: machines(&|member| {
-            absorbed && condemned(member) && member.deletion_hazard(&snapshot.pve, snapshot.at).is_none()
+            survived(member)
+                && !joined_since_marked(member)
+                && member.deletion_hazard(&snapshot.pve, snapshot.at).is_none()
         }),
         record: (record != group.record).then_some(record),
     }
@@ -60,13 +65,14 @@ pub fn plan(snapshot: &Snapshot, group: &Group) -> Tidy {
 /// CAPI has seen the lower `replicas` and will delete no more. Until then, deleting a Machine ourselves could
 /// free the decrement for another.
 fn has_nothing_left_to_remove(group: &Group) -> bool {
-    let Group { deployment, sets, members, holds, .. } = group;
-    let rolling_out = holds.iter().any(|hold| hold.reason == HoldReason::Rollout);
-    let adds_up = sets.iter().map(|set| u64::from(set.replicas)).sum::<u64>() == u64::from(deployment.replicas);
     let is_content = |set: &Arc<MachineSet>| {
-        let machines = members.iter().map(|member| &member.machine.meta);
-        set.observed
-            && count(machines.filter(|m| !m.deleting && m.owner.as_ref() == Some(&set.meta.uid))) <= set.replicas
+        let machines = group.members.iter().map(|member| &member.machine.meta);
+        count(machines.filter(|m| !m.deleting && m.owner.as_ref() == Some(&set.meta.uid))) <= set.replicas
     };
-    deployment.observed && (adds_up || rolling_out) && sets.iter().all(is_content)
+    group.is_taken_in() && group.sets.iter().all(is_content)
+}
+
+/// It was given up for not joining. Deleting it now would only trade a healthy Node for a replacement.
+fn joined_since_marked(member: &Member) -> bool {
+    matches!((&member.node, member.machine.mark), (Some(node), Some(Mark::Ours(at))) if node.meta.created > at)
 }

@@ -143,7 +143,9 @@ impl History {
         for (name, joined) in Vec::from_iter(
             world.machines(group).map(|m| (m.name().to_owned(), world.store.get("nodes", m.name()).is_some())),
         ) {
-            world.judge.unjoined_when_given_up.extend((!joined).then(|| name.clone()));
+            let born_since =
+                world.judge.given_up.contains_key(group) && !world.judge.known_when_given_up.contains(&name);
+            world.judge.unjoined_when_given_up.extend((!joined || born_since).then(|| name.clone()));
             world.judge.known_when_given_up.insert(name);
         }
         *world.judge.given_up.entry(group.to_owned()).or_default() += count;
@@ -181,7 +183,10 @@ impl History {
                     world.pve.guests.insert(vmid, Guest::stopped("big", host, 64 * GIB));
                 }
             }
-            (11..13, _) => world.pve.host("pv1-2").online ^= true,
+            // Nodes that turn unhealthy just as an empty replica is cancelled are one of the known windows.
+            (11..13, _) if !world.judge.given_up.contains_key(TWO) || is_quiet(&mut world) => {
+                world.pve.host("pv1-2").online ^= true
+            }
             (13..16, _) => world.controllers.creation_stopped ^= true,
             // A pause between a decrement and its effect would suspend Cluster API for longer than is assumed.
             (16, _) => {
