@@ -1,9 +1,8 @@
 //! Which Node belongs to which Machine, whatever its providerID says.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-};
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet, HashSetExt};
 
 use super::{
     inventory::Inventory,
@@ -39,15 +38,18 @@ impl Joined {
 
 /// Pairs the cluster's Machines with Nodes, strongest evidence first. No Node is given out twice.
 pub fn join(inventory: &Inventory, cluster: &str) -> Vec<Joined> {
+    // Names share long prefixes, which makes the sorted tables slow to search thousands of times.
+    let vms: HashMap<&str, _> = inventory.vms.iter().map(|(name, vm)| (&**name, vm)).collect();
+    let nodes: HashMap<&str, _> = inventory.nodes.iter().map(|(name, node)| (&**name, node)).collect();
     let machines = inventory.machines.values().filter(|machine| machine.cluster == cluster);
     let mut all: Vec<Joined> = machines
         .map(|machine| Joined {
             machine: machine.clone(),
-            vm: inventory.vms.get(machine.vm.as_str()).cloned(),
+            vm: vms.get(machine.vm.as_str()).copied().cloned(),
             node: None,
         })
         .collect();
-    let named = |name: &str| inventory.nodes.get(name);
+    let named = |name: &str| nodes.get(name).copied();
     let mut taken = HashSet::with_capacity(all.len());
 
     assign(&mut all, &mut taken, |joined| {
@@ -55,6 +57,9 @@ pub fn join(inventory: &Inventory, cluster: &str) -> Vec<Joined> {
         (node.provider_id.as_deref() == joined.expected_id() || !joined.contradicts(node)).then_some(node)
     });
 
+    if all.iter().all(|joined| joined.node.is_some()) {
+        return all;
+    }
     let rest = || inventory.nodes.values().filter(|node| !taken.contains(&Arc::as_ptr(node)));
     let by_id: HashMap<_, _> = rest().filter_map(|node| Some((node.provider_id.as_deref()?, node))).collect();
     let by_uuid: HashMap<_, _> = rest().filter_map(|node| Some((node.system_uuid.as_deref()?, node))).collect();

@@ -4,9 +4,11 @@
 //! than the Kubernetes caches then overcounts, and never misses a VM.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet},
     ops::RangeInclusive,
 };
+
+use foldhash::{HashMap, HashMapExt, HashSet, HashSetExt};
 
 use super::{
     gate::Gate,
@@ -78,11 +80,14 @@ impl Ledger {
     pub fn build(inputs: &Inputs<'_>, gate: Gate, owners: &Owners<'_>, ours: &[Joined]) -> Self {
         let Inputs { inventory, pve, .. } = *inputs;
         let mut ledger = Self { vmids_taken: vmids_taken(inventory, pve), ..Self::default() };
-        let mut bound: HashMap<&str, Vec<&PoolRef>> = HashMap::new();
+        let mut bound: HashMap<&str, Vec<&PoolRef>> = HashMap::with_capacity(inventory.claims.len());
+        let mut bound_in: HashMap<&PoolRef, u32> = HashMap::new();
         for (claim, pool) in inventory.claims.values().filter_map(|claim| Some((claim, claim.bound_to.as_ref()?))) {
-            *ledger.addresses_bound.entry(pool.clone()).or_default() += 1;
+            *bound_in.entry(pool).or_default() += 1;
             bound.entry(claim.meta.owner.as_deref().unwrap_or_default()).or_default().push(pool);
         }
+
+        ledger.addresses_bound = bound_in.into_iter().map(|(pool, count)| (pool.clone(), count)).collect();
 
         let others = inventory.machines.values().filter(|machine| machine.cluster != inputs.policy.cluster);
         let others = others.map(|m| (&**m, inventory.vms.get(m.vm.as_str()).map(|vm| &**vm), m.node_ref.is_some()));

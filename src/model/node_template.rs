@@ -52,14 +52,15 @@ pub struct Samples<'a> {
 impl<'a> Samples<'a> {
     pub fn gather(inputs: &Inputs<'_>, machines: &'a [Joined]) -> Self {
         let mut samples = Self::default();
-        let mut seen = std::collections::HashSet::<*const VmSpec>::new();
+        let mut seen = foldhash::HashSet::<*const VmSpec>::default();
         for joined in machines {
             let Some((vm, node)) = joined.vm.as_ref().zip(joined.node.as_ref().filter(|node| node.ready)) else {
                 continue;
             };
-            if !node.allocatable.contains_key("memory") || !seen.insert(&raw const *vm.spec) {
+            if seen.contains(&&raw const *vm.spec) || !node.allocatable.contains_key("memory") {
                 continue;
             }
+            seen.insert(&raw const *vm.spec);
             if !joined.machine.control_plane {
                 samples.by_shape.entry(shape(&Placement::resolve(&vm.spec, None, inputs.pve))).or_insert(node);
             }

@@ -1,10 +1,8 @@
 //! Every answer that the provider gives, worked out once and indexed.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
+use foldhash::{HashMap, HashMapExt};
 use jiff::Timestamp;
 
 use super::{

@@ -454,3 +454,13 @@ async fn an_empty_replica_is_kept_until_cluster_api_has_seen_it() {
     let ids = expect_instances(&provider, ONE, &["creating"]).await;
     assert_refused(provider.delete(ONE, fake(&ids[0])).await, "just now");
 }
+
+#[tokio::test]
+async fn the_replica_that_a_survivor_still_fills_is_not_cancelled_as_empty() {
+    let (lab, provider, nodes) = start_with_workers(2).await;
+    let survivor = lab.kube.get("machines", nodes[1].name()).await.unwrap();
+    lab.kube.annotate(DEPLOYMENTS, ONE, RECORD, Some(survivor["metadata"]["uid"].text())).await;
+    expect_instances(&provider, ONE, &["running", "deleting", "creating"]).await;
+    provider.decrease(ONE, -1).await.unwrap();
+    assert_eq!(lab.replicas(ONE).await, 2);
+}

@@ -173,6 +173,12 @@ impl Removal {
                     ));
                 }
             }
+            // A survivor's replacement is listed as a placeholder, but the replica is not empty yet.
+            Target::Placeholder(_)
+                if group.members.iter().any(|member| member.recorded && !member.machine.meta.deleting) =>
+            {
+                return Err(Refusal::new("unsafe-victim", "an earlier removal has yet to take effect"));
+            }
             Target::Placeholder(_) if !group.is_taken_in() => {
                 return Err(Refusal::new(
                     "unsafe-victim",
