@@ -49,8 +49,9 @@ fn execute() -> anyhow::Result<ExitCode> {
         Usage(format!("{} (see --help)", cause.trim_start_matches("error: ")))
     })?;
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
-    // The work is light, and each further thread only costs memory on a large node.
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    // Snapshots are built on the blocking pool. The rest is light, and handing a call from one thread to another
+    // costs more than answering it.
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let result = runtime.block_on(dispatch(cli.command));
     runtime.shutdown_background();
     result

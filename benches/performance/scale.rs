@@ -51,7 +51,7 @@ pub async fn run() {
         let ratio = |read: Duration| read.as_secs_f64() / empty.as_secs_f64();
         println!("{} hosts, {groups} groups, {nodes} nodes:", groups / 2);
         println!(
-            "  p99 of reads: empty {empty:.0?}, per node {node:.0?} ({:.2}x), per group {group:.0?} ({:.2}x)",
+            "  p99 of reads: empty {empty:.2?}, per node {node:.2?} ({:.2}x), per group {group:.2?} ({:.2}x)",
             ratio(node),
             ratio(group)
         );
@@ -68,7 +68,9 @@ async fn churn(fleet: &Fleet) {
     let mut ticks = time::interval(CHURN_INTERVAL);
     for (round, node) in fleet.nodes.iter().cycle().enumerate() {
         ticks.tick().await;
-        fleet.lab.kube.write(Write::status("machines", node.name(), json!({"observedGeneration": round + 1}))).await;
+        let status = if (round / fleet.nodes.len()).is_multiple_of(2) { "False" } else { "True" };
+        let conditions = json!([{"type": "NodeHealthy", "status": status}]);
+        fleet.lab.kube.write(Write::status("machines", node.name(), json!({"conditions": conditions}))).await;
     }
 }
 

@@ -15,7 +15,7 @@ const HASTE: &str = "--scan-interval=1s --scale-down-unneeded-time=2s --scale-do
                      --unremovable-node-recheck-timeout=1s --node-delete-delay-after-taint=0s";
 
 pub struct Autoscaler {
-    pub process: Process,
+    _process: Process,
     address: String,
 }
 
@@ -26,7 +26,7 @@ impl Autoscaler {
         let listen = format!("--address={address}");
         let args =
             flags.iter().map(String::as_str).chain(HASTE.split(' ')).chain([&*listen]).chain(overrides.iter().copied());
-        Self { process: Process::spawn(&supplied("CLUSTER_AUTOSCALER_BIN"), args, &[], lab.dir.path()), address }
+        Self { _process: Process::spawn(&supplied("CLUSTER_AUTOSCALER_BIN"), args, &[], lab.dir.path()), address }
     }
 
     /// How many loops it has finished, and the seconds that they took together.

@@ -78,7 +78,7 @@ pub struct Lab {
     pub kube: Kube,
     pub proxy: Proxy,
     pub endpoints: BTreeMap<String, Endpoint>,
-    pub embedded: Option<Embedded>,
+    embedded: Option<Embedded>,
     real: Option<Real>,
     reusable: bool,
     shared: Arc<Shared>,

@@ -117,6 +117,11 @@ impl Inventory {
     /// Returns whether anything that we care about changed.
     pub fn apply(&mut self, change: Change, now: Timestamp) -> bool {
         match change {
+            // Machines are written only on a live read. Without their version, most of their updates change nothing.
+            Change::Put(Object::Machine(mut machine)) => {
+                Arc::make_mut(&mut machine).meta.resource_version.clear();
+                self.put(Object::Machine(machine), now)
+            }
             Change::Put(object) => !self.is_outdated(&object) && self.put(object, now),
             Change::Deleted(kind, meta) => self.remove(kind, &meta),
             Change::Listed(kind, objects, requested) => {

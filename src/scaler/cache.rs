@@ -139,7 +139,7 @@ impl Cache {
                 return;
             }
             on_publish(started.elapsed());
-            time::sleep(started.elapsed().max(SHORTEST_REST)).await;
+            time::sleep((started.elapsed() / 4).max(SHORTEST_REST)).await;
         }
     }
 }

@@ -22,7 +22,7 @@ use crate::lab::{controllers::Ccm, kube::Flavour};
 use replica::Replica;
 use world::World;
 
-const STEPS: usize = 40;
+const STEPS: std::ops::RangeInclusive<usize> = 8..=40;
 
 type Shared = Arc<Mutex<World>>;
 
@@ -40,7 +40,7 @@ impl History {
         let mut history =
             Self { replicas: [Replica::start(&world), Replica::start(&world)], rng: Rng::with_seed(!seed), world };
         history.pass(Duration::ZERO).await;
-        for _ in 0..STEPS {
+        for _ in 0..history.rng.usize(STEPS) {
             history.act().await;
             let pause = Duration::from_millis(history.rng.u64(0..700));
             history.pass(pause).await;

@@ -91,7 +91,7 @@ fn clone(
         }
     };
     placed.push(target.clone());
-    let mut status = condition(view, "Cloning", "");
+    let mut status = condition(view, "Cloning", "cloning");
     status["proxmoxNode"] = target.into();
     Ok(vec![
         Write::patch(PLURAL, vm.name(), json!({"spec": {"virtualMachineID": vmid}})),

@@ -69,7 +69,7 @@ impl Held {
     }
 }
 
-pub fn matches(pattern: &str, request: &str) -> bool {
+fn matches(pattern: &str, request: &str) -> bool {
     pattern.split('*').try_fold(request, |rest, piece| Some(rest.split_once(piece)?.1)).is_some()
 }
 

@@ -28,6 +28,7 @@ pub struct Judge {
     /// Machines that a rollout or an operator removed, which is not our doing.
     pub not_ours: BTreeSet<String>,
     pub seen: BTreeMap<&'static str, u64>,
+    marked: BTreeSet<String>,
     counted_uids: BTreeSet<String>,
     checked: usize,
 }
@@ -54,7 +55,7 @@ fn spend(allowances: &mut BTreeMap<String, u64>, group: &str, amount: u64, other
 impl World {
     pub fn check(&mut self) {
         for removed in &self.controllers.removed[self.judge.checked..] {
-            if removed.outdated && !(removed.marked && self.judge.named.contains(&removed.name)) {
+            if removed.outdated && !self.judge.marked.contains(&removed.name) {
                 self.judge.not_ours.insert(removed.name.clone());
             } else if !removed.outdated {
                 self.judge.accept_removal(&removed.name, &removed.group);
@@ -76,6 +77,12 @@ impl World {
             assert_ne!(old["metadata"]["annotations"][MARK], "yes", "somebody else's mark was touched");
             if new["metadata"]["annotations"][MARK].is_null() {
                 self.judge.saw("mark cleared");
+                self.judge.marked.remove(old.name());
+                // A survivor that is kept can be removed anew.
+                let kept = self.judge.counted_uids.remove(old["metadata"]["uid"].text());
+                *self.judge.may_lower.entry(group.to_owned()).or_default() += u64::from(kept);
+            } else {
+                self.judge.marked.insert(old.name().to_owned());
             }
             return;
         }
