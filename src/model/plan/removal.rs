@@ -13,7 +13,7 @@ use crate::model::{
     instances::{PendingId, Subject, count},
     inventory::Inventory,
     member::Member,
-    objects::Machine,
+    objects::{Machine, Mark},
     snapshot::{NodeKey, Snapshot},
 };
 
@@ -59,8 +59,12 @@ pub fn plan(snapshot: &Snapshot, inventory: &Inventory, group: &Group, request: 
             }
         }
         Request::Unjoined(wanted) => {
+            // CAPI may have spent an earlier decrement on a Machine that this call marked. That one counts.
+            let is_spent =
+                |m: &&Member| m.machine.meta.deleting && !m.recorded && matches!(m.machine.mark, Some(Mark::Ours(_)));
+            let wanted = wanted.saturating_sub(count(group.members.iter().filter(is_spent)));
             for target in never_joined(group) {
-                if count(removal.removed.iter()) < *wanted {
+                if count(removal.removed.iter()) < wanted {
                     let taken = removal.take(group, &target, hazard);
                     removal.refusals.extend(taken.err());
                 }
