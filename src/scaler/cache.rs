@@ -99,12 +99,10 @@ impl Cache {
         let _publishing = self.publishing.lock().unwrap_or_else(PoisonError::into_inner);
         let state = self.state().clone();
         let snapshot = Arc::new(self.build(&state));
-        self.wanted.send_if_modified(|wanted| {
-            *wanted != snapshot.wanted && {
-                wanted.clone_from(&snapshot.wanted);
-                true
-            }
-        });
+        // A host that is read before Kubernetes has been listed would have its finished VMs charged as still coming.
+        if state.inventory.is_synced() && *self.wanted.borrow() != snapshot.wanted {
+            self.wanted.send_replace(snapshot.wanted.clone());
+        }
         // The old snapshot is freed after the swap, not while readers wait.
         let mut swapped = snapshot.clone();
         self.snapshot.send_modify(|current| {
