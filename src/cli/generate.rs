@@ -35,7 +35,7 @@ pub async fn run(mut settings: Settings, from: &str, capacity_annotations: bool)
         .resources
         .get()
         .with_context(|| format!("cannot read PVE: {}", snapshot.pve.resources.why_not()))?;
-    let sighted = snapshot.pve.resources.at().is_some_and(|at| snapshot.pve.saw_every_guest(at));
+    let sighted = snapshot.pve.saw_every_guest(&snapshot.pve.resources);
     ensure!(
         sighted,
         "the PVE token cannot see every guest, so no VMID is known to be free; run `pve-autoscaler doctor`"

@@ -97,7 +97,7 @@ fn vmid_hazard(vm: &Vm, inputs: &Inputs<'_>) -> Option<String> {
     let vmid = vm.vmid?;
     let failing =
         pve.resources.error.is_some() || vm.host.as_ref().is_some_and(|host| pve.host(host).reading.error.is_some());
-    let complete = !failing && pve.resources.at().is_some_and(|at| pve.saw_every_guest(at));
+    let complete = !failing && pve.saw_every_guest(&pve.resources);
     let Some(resources) = pve.resources.within(policy.cluster_max_age(), now).filter(|_| complete) else {
         return Some(format!("PVE cannot tell us which guest has VMID {vmid}"));
     };

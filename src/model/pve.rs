@@ -127,10 +127,14 @@ impl Pve {
         self.privileges.record(at, result);
     }
 
-    /// Whether a list of guests that was requested at this time is complete.
-    pub fn saw_every_guest(&self, at: Timestamp) -> bool {
+    /// Whether the token's privileges, as last read, hide no guest.
+    pub fn is_sighted(&self) -> bool {
         self.privileges.get().is_some_and(|privileges| privileges.blind_spot().is_none())
-            && self.blind_until.is_none_or(|until| at >= until)
+    }
+
+    /// Whether this list of guests has been read, and is complete.
+    pub fn saw_every_guest<T>(&self, list: &Fact<T>) -> bool {
+        self.is_sighted() && list.at().is_some_and(|at| self.blind_until.is_none_or(|until| at >= until))
     }
 
     /// Whether everything wanted has been asked for once.

@@ -156,7 +156,7 @@ impl HostReport {
     fn new(snapshot: &Snapshot, name: &str, now: Timestamp) -> Self {
         let fact = &snapshot.pve.host(name).reading;
         // What a blind token reads would show as an empty host.
-        let reading = fact.get().filter(|_| fact.at().is_some_and(|at| snapshot.pve.saw_every_guest(at)));
+        let reading = fact.get().filter(|_| snapshot.pve.saw_every_guest(fact));
         let hidden = (fact.get().is_some() && reading.is_none()).then(|| "the token cannot see every guest".to_owned());
         let mut guests: Vec<_> =
             reading.iter().flat_map(|reading| &reading.guests).filter(|(_, g)| weighs(snapshot, g)).collect();

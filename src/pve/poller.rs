@@ -107,8 +107,7 @@ impl Poller {
             Vec::from_iter(hosts.map(|(name, member)| (name.clone(), member.offline)))
         };
         let (offline_before, was_blind, quorum_in_doubt) = self.with(|pve| {
-            let sighted =
-                pve.privileges.error.is_none() && pve.privileges.get().is_some_and(|p| p.blind_spot().is_none());
+            let sighted = pve.privileges.error.is_none() && pve.is_sighted();
             let in_doubt =
                 pve.quorum.error.is_some() || pve.quorum.get().is_none_or(|q| *q == Quorum::Cluster { quorate: false });
             (offline(pve), !sighted, in_doubt)
@@ -125,7 +124,7 @@ impl Poller {
         if slow {
             self.read_maintenance().await;
         }
-        if was_blind && self.with(|pve| pve.privileges.get().is_some_and(|p| p.blind_spot().is_none())) {
+        if was_blind && self.with(|pve| pve.is_sighted()) {
             self.epoch.fetch_add(1, Ordering::Relaxed);
         }
     }

@@ -48,7 +48,6 @@ pub enum WriteError {
 }
 
 /// What was done in words, if anything, and why not everything.
-#[derive(Default)]
 struct Done {
     applied: Option<String>,
     error: Option<WriteError>,

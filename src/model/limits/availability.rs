@@ -19,7 +19,7 @@ pub fn privileges(context: &Context<'_>, host: &str) -> Vec<Check> {
         // With no reading to mistrust, `stale` is the limit to name.
         None if reading.get().is_none() => return Vec::new(),
         None => format!("the token's privileges are unknown: {}", pve.privileges.why_not()),
-        _ if reading.at().is_some_and(|at| !pve.saw_every_guest(at)) => {
+        _ if reading.get().is_some() && !pve.saw_every_guest(reading) => {
             format!("{host} has not been read since the token was given its privileges")
         }
         _ => return vec![Check::pass("the token sees every guest")],

@@ -39,7 +39,7 @@ pub fn reservable(context: &Context<'_>, host: &str) -> Vec<Check> {
     let peak = placement.peak_memory;
     let each = if peak > size { format!("{size} ({peak} while cloning)") } else { size.to_string() };
     let pve = context.inputs.pve;
-    let blind = !pve.host(host).reading.at().is_some_and(|at| pve.saw_every_guest(at));
+    let blind = !pve.saw_every_guest(&pve.host(host).reading);
     let caveat = blind.then(|| Check::new(Outcome::Warn, format!("guests on {host} may be hidden from the token"), ""));
     caveat.into_iter().chain([Check::draw(draw, sum, each, if blind { "" } else { gate.advice() })]).collect()
 }

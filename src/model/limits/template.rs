@@ -15,7 +15,7 @@ pub fn usable(context: &Context<'_>) -> Vec<Check> {
     };
     let (vmid, host) = (id.vmid, &id.host);
     // A blind token misses the template too, which `privileges` explains better.
-    let resources = pve.resources.get().filter(|_| pve.resources.at().is_some_and(|at| pve.saw_every_guest(at)));
+    let resources = pve.resources.get().filter(|_| pve.saw_every_guest(&pve.resources));
     let row = resources.map(|resources| resources.guests.get(&vmid));
     let fact = pve.templates.get(id);
     vec![match (row, context.placement.config) {

@@ -43,18 +43,14 @@ enum Target<'a> {
     Placeholder(u32),
 }
 
-/// Why deleting a Machine could destroy somebody else's guest.
-type Hazard<'a> = &'a dyn Fn(&Member) -> Option<String>;
-
 pub fn plan(snapshot: &Snapshot, inventory: &Inventory, group: &Group, request: &Request) -> Removal {
-    let hazard: Hazard<'_> = &|member| member.deletion_hazard(&snapshot.pve, snapshot.at);
     let untouched = Removal { replicas: group.deployment.replicas, record: group.record.clone(), ..Removal::default() };
     let mut removal = untouched.clone();
     match request {
         Request::Nodes(keys) => {
             for key in keys {
                 let taken = resolve(snapshot, inventory, group, key)
-                    .and_then(|found| found.map_or(Ok(()), |t| removal.take(group, &t, hazard)));
+                    .and_then(|found| found.map_or(Ok(()), |t| removal.take(snapshot, group, &t)));
                 removal.refusals.extend(taken.err());
             }
         }
@@ -65,7 +61,7 @@ pub fn plan(snapshot: &Snapshot, inventory: &Inventory, group: &Group, request: 
             let wanted = wanted.saturating_sub(count(group.members.iter().filter(is_spent)));
             for target in never_joined(group) {
                 if count(removal.removed.iter()) < wanted {
-                    let taken = removal.take(group, &target, hazard);
+                    let taken = removal.take(snapshot, group, &target);
                     removal.refusals.extend(taken.err());
                 }
             }
@@ -130,7 +126,7 @@ fn never_joined(group: &Group) -> impl Iterator<Item = Target<'_>> {
 }
 
 impl Removal {
-    fn take(&mut self, group: &Group, target: &Target<'_>, hazard: Hazard<'_>) -> Result<(), Refusal> {
+    fn take(&mut self, snapshot: &Snapshot, group: &Group, target: &Target<'_>) -> Result<(), Refusal> {
         let (entry, label) = match target {
             Target::Member(member) if member.is_going() => return Ok(()),
             Target::Member(member) => (member.machine.meta.uid.clone(), format!("Machine {}", member.name())),
@@ -141,7 +137,7 @@ impl Removal {
         if self.record.0.contains(&entry) {
             return Ok(());
         }
-        self.guard(group, target, hazard)?;
+        self.guard(snapshot, group, target)?;
         if let Target::Member(member) = target {
             self.machines.push(member.machine.clone());
         }
@@ -151,7 +147,8 @@ impl Removal {
         Ok(())
     }
 
-    fn guard(&self, group: &Group, target: &Target<'_>, hazard: Hazard<'_>) -> Result<(), Refusal> {
+    fn guard(&self, snapshot: &Snapshot, group: &Group, target: &Target<'_>) -> Result<(), Refusal> {
+        let hazard = |member: &Member| member.deletion_hazard(&snapshot.pve, snapshot.at);
         // A leftover mark is weighed in `obstacle`, since it is harmless on a Machine that goes now.
         if let Some(hold) = group.holds.iter().find(|hold| hold.reason != HoldReason::LeftoverMark) {
             return Err(Refusal::new(

@@ -88,7 +88,7 @@ fn every_pve_reply_gets_its_stated_reading() {
     let mut pve = crate::model::pve::Pve::default();
     pve.resources.record(Timestamp::UNIX_EPOCH, parse::resources(&reply("03-resources-no-privileges")));
     pve.record_privileges(Timestamp::UNIX_EPOCH, parse::privileges(r#"{"data":{}}"#, NO_GUESTS));
-    assert!(pve.member("host-a").is_some() && !pve.saw_every_guest(Timestamp::UNIX_EPOCH));
+    assert!(pve.member("host-a").is_some() && !pve.saw_every_guest(&pve.resources));
 
     let all = parse::resources(&reply("04-resources-pve9")).unwrap();
     assert_eq!(all.guests.values().filter_map(|guest| guest.memory).sum::<Bytes>(), Bytes::gib(14));
