@@ -3,7 +3,7 @@
 use futures::{StreamExt, stream};
 use pve_autoscaler::lab::{
     GIB, Lab, Options,
-    controllers::{Ccm, node, owned_by},
+    controllers::{Ccm, node, node_annotations, owned_by},
     kube::{Object, Write, plural_of},
     manifests::{DEPLOYMENT_LABEL, GroupSpec, POOL, patched},
     pve::{Guest, Host},
@@ -89,7 +89,7 @@ async fn add_worker(lab: &Lab, group: &GroupSpec, set: &Value, name: String, vmi
     let spec = json!({"providerID": provider_id, "infrastructureRef": flavour.reference("proxmoxmachines", &name)});
     let machine = flavour.object("machines", &name, patched(set["spec"]["template"]["spec"].clone(), &spec));
     let condition = |number| json!({"type": format!("Condition{number}"), "status": "True", "reason": "Fine", "message": "", "lastTransitionTime": "2026-01-01T00:00:00Z"});
-    create(
+    let machine = create(
         owned_by(machine, set),
         json!({"phase": "Running", "nodeRef": {"name": name}, "conditions": Vec::from_iter((0..12).map(condition))}),
     )
@@ -97,7 +97,7 @@ async fn add_worker(lab: &Lab, group: &GroupSpec, set: &Value, name: String, vmi
 
     // Images make up most of a real Node's size.
     let image = |number| json!({"names": [format!("registry.invalid/image-{number}@sha256:{number:064}")], "sizeBytes": 50_000_000});
-    let extras = json!({"spec": {"taints": null}, "status": {"images": Vec::from_iter((0..25).map(image))}});
+    let extras = json!({"metadata": {"annotations": node_annotations(&machine)}, "spec": {"taints": null}, "status": {"images": Vec::from_iter((0..25).map(image))}});
     let node = lab.kube.create(patched(node(vmid, &guest, Ccm::Capmox), &extras)).await;
     json!({"metadata": {"name": node.name()}, "spec": node["spec"]})
 }

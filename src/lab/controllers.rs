@@ -16,6 +16,7 @@ use std::{
 
 use jiff::Timestamp;
 pub use kubelet::node;
+pub use machine::node_annotations;
 use serde_json::{Value, json};
 
 use super::{

@@ -7,6 +7,7 @@ use super::{Controllers, View, set_status, vm::is_provisioned, without_finalizer
 use crate::lab::kube::{Flavour, Object, Write};
 
 pub const UNINITIALIZED: &str = "node.cluster.x-k8s.io/uninitialized";
+const MACHINE: &str = "cluster.x-k8s.io/machine";
 
 pub fn reconcile(lab: &Controllers, view: &View, writes: &mut Vec<Write>) {
     for machine in view.all("machines") {
@@ -49,7 +50,8 @@ fn follow(view: &View, machine: &Value, vm: &Value, writes: &mut Vec<Write>) {
     }
     let Some(node) = view.all("nodes").find(|node| node["spec"]["providerID"] == *provider_id) else { return };
     let taints: Vec<_> = node["spec"]["taints"].list().iter().filter(|taint| taint["key"] != UNINITIALIZED).collect();
-    if taints.len() == node["spec"]["taints"].list().len() {
+    let is_annotated = node["metadata"]["annotations"][MACHINE] == machine.name();
+    if is_annotated && taints.len() == node["spec"]["taints"].list().len() {
         return writes.push(Write::status(
             "machines",
             machine.name(),
@@ -58,6 +60,20 @@ fn follow(view: &View, machine: &Value, vm: &Value, writes: &mut Vec<Write>) {
     }
     let mut labels = machine["metadata"]["labels"].as_object().cloned().unwrap_or_default();
     labels.retain(|key, _| key.starts_with("node.cluster.x-k8s.io/"));
-    let metadata = json!({"labels": labels, "resourceVersion": node["metadata"]["resourceVersion"]});
+    let metadata = json!({"labels": labels, "annotations": node_annotations(machine), "resourceVersion": node["metadata"]["resourceVersion"]});
     writes.push(Write::patch("nodes", node.name(), json!({"metadata": metadata, "spec": {"taints": taints}})));
+}
+
+/// How cluster-autoscaler's built-in provider finds a Node's Machine.
+pub fn node_annotations(machine: &Value) -> Value {
+    let owner = &machine["metadata"]["ownerReferences"][0];
+    let mut annotations = json!({
+        MACHINE: machine.name(),
+        "cluster.x-k8s.io/cluster-name": machine["spec"]["clusterName"],
+        "cluster.x-k8s.io/cluster-namespace": machine["metadata"]["namespace"],
+        "cluster.x-k8s.io/owner-kind": owner["kind"],
+        "cluster.x-k8s.io/owner-name": owner["name"],
+    });
+    annotations.as_object_mut().unwrap().retain(|_, value| !value.is_null());
+    annotations
 }
