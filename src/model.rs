@@ -17,6 +17,7 @@ pub mod limits;
 pub mod member;
 pub mod node_template;
 pub mod objects;
+pub mod owners;
 pub mod placement;
 pub mod plan;
 pub mod policy;

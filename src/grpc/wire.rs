@@ -14,7 +14,7 @@ use crate::{
         instances::{Instance, State},
         node_template::NodeTemplate,
         objects::Labels,
-        snapshot::NodeKey,
+        plan::removal::NodeKey,
     },
     scaler::WriteError,
 };

@@ -9,7 +9,7 @@ use super::{
     holds::{self, Hold, HoldReason},
     instances::Roster,
     join::Joined,
-    ledger::{Ledger, infra_cluster},
+    ledger::Ledger,
     limits::{self, Check, Context, Limit, LimitName, Outcome},
     member::Member,
     node_template::{NodeTemplate, Samples},
@@ -160,7 +160,7 @@ fn placement<'a>(deployment: &Deployment, inputs: &Inputs<'a>) -> Result<Placeme
     let name = &deployment.blueprint.infra_template;
     let template = inputs.inventory.vm_templates.get(name.as_str());
     let template = template.ok_or_else(|| format!("there is no ProxmoxMachineTemplate {name}"))?;
-    let cluster = infra_cluster(inputs.inventory, &deployment.cluster).ok_or("the Cluster has no ProxmoxCluster")?;
+    let cluster = inputs.inventory.infra_cluster(&deployment.cluster).ok_or("the Cluster has no ProxmoxCluster")?;
     for meta in [&template.meta, &cluster.meta] {
         if let Some(why) = &meta.unreadable {
             return Err(format!("{} cannot be read: {why}", meta.name));

@@ -114,6 +114,12 @@ impl Inventory {
         self.synced.len() == Kind::ALL.len()
     }
 
+    /// The ProxmoxCluster of a Cluster.
+    pub fn infra_cluster(&self, cluster: &str) -> Option<&InfraCluster> {
+        let name = self.clusters.get(cluster)?.infra_cluster.as_deref()?;
+        self.infra_clusters.get(name).map(|cluster| &**cluster)
+    }
+
     /// Returns whether anything that we care about changed.
     pub fn apply(&mut self, change: Change, now: Timestamp) -> bool {
         match change {

@@ -15,10 +15,11 @@ use super::{
     holds::is_rolling_out,
     inventory::Inventory,
     join::Joined,
-    objects::{Deployment, InfraCluster, Machine, MachineSet, PoolRef, TemplateId, Vm, VmSpec},
+    objects::{Deployment, Machine, MachineSet, PoolRef, TemplateId, Vm, VmSpec},
+    owners::Owners,
     placement::Placement,
     pve::{Guest, Pve},
-    snapshot::{Inputs, Owners},
+    snapshot::Inputs,
     units::Bytes,
 };
 
@@ -97,17 +98,18 @@ impl Ledger {
         let mut born: HashMap<&str, u32> = HashMap::new();
         let mut populated: HashSet<&str> = HashSet::new();
         for (machine, vm, joined) in machines {
-            let owner = owners.deployment_of(machine);
-            let leaving = machine.meta.deleting || owner.is_some_and(|owner| owners.is_recorded(owner, machine));
+            let owner = owners.of(machine);
+            let leaving =
+                machine.meta.deleting || owner.is_some_and(|owner| owner.record.0.contains(&machine.meta.uid));
             populated.extend(machine.meta.owner.as_deref());
             // A Machine whose ProxmoxMachine we have not seen is charged below, as a replica.
             let Some(vm) = vm else { continue };
             if let Some(owner) = owner.filter(|_| !leaving) {
-                *born.entry(&owner.meta.uid).or_default() += 1;
+                *born.entry(&owner.deployment.meta.uid).or_default() += 1;
             }
             let placement = placements
                 .entry((&machine.cluster, &raw const *vm.spec))
-                .or_insert_with(|| Placement::resolve(&vm.spec, infra_cluster(inventory, &machine.cluster), pve));
+                .or_insert_with(|| Placement::resolve(&vm.spec, inventory.infra_cluster(&machine.cluster), pve));
             let found = locate(vm, placement, pve);
             let ended = machine.meta.deleting || vm.failure.is_some();
             let arrival = Arrival { placement, count: 1, vm: Some(vm), found, joined, ended };
@@ -128,7 +130,7 @@ impl Ledger {
             let count = wanted_machines(deployment, owners, &populated, inputs).saturating_sub(born);
             let template = inventory.vm_templates.get(deployment.blueprint.infra_template.as_str());
             if let Some(template) = template.filter(|_| count > 0) {
-                let placement = &Placement::resolve(&template.spec, infra_cluster(inventory, &deployment.cluster), pve);
+                let placement = &Placement::resolve(&template.spec, inventory.infra_cluster(&deployment.cluster), pve);
                 let arrival = Arrival { placement, count, vm: None, found: None, joined: false, ended: false };
                 ledger.charge(&arrival, gate, pve, &[]);
             }
@@ -237,11 +239,6 @@ impl Ledger {
             }
         }
     }
-}
-
-pub fn infra_cluster<'a>(inventory: &'a Inventory, cluster: &str) -> Option<&'a InfraCluster> {
-    let name = inventory.clusters.get(cluster)?.infra_cluster.as_deref()?;
-    inventory.infra_clusters.get(name).map(|cluster| &**cluster)
 }
 
 fn finished_before(vm: &Vm, reading: Option<jiff::Timestamp>) -> bool {

@@ -6,7 +6,6 @@ use foldhash::{HashMap, HashMapExt};
 use jiff::Timestamp;
 
 use super::{
-    annotations::REMOVING,
     budget,
     gate::Gate,
     group::{Group, Surroundings, skip_reason},
@@ -14,9 +13,10 @@ use super::{
     instances::PendingId,
     inventory::Inventory,
     join::{Joined, join},
-    ledger::{Ledger, infra_cluster},
+    ledger::Ledger,
     node_template::Samples,
-    objects::{Deployment, Machine, MachineSet},
+    objects::Deployment,
+    owners::Owners,
     policy::Policy,
     problems::{self, Problem},
     pve::{Pve, Wanted},
@@ -32,48 +32,6 @@ pub struct Inputs<'a> {
     pub turn: u64,
     /// The caller is a cluster-autoscaler that zeroes its start-up time when it is sent options.
     pub options_lose_startup_time: bool,
-}
-
-/// Who owns what. Machines belong to a MachineDeployment by ownership, never by its selector.
-pub struct Owners<'a> {
-    sets: HashMap<&'a str, Vec<Arc<MachineSet>>>,
-    deployment_of_set: HashMap<&'a str, &'a Deployment>,
-}
-
-impl<'a> Owners<'a> {
-    pub fn new(inventory: &'a Inventory) -> Self {
-        let by_uid: HashMap<_, _> = inventory.deployments.values().map(|d| (d.meta.uid.as_str(), &**d)).collect();
-        let mut owners = Self { sets: HashMap::new(), deployment_of_set: HashMap::new() };
-        for set in inventory.sets.values() {
-            if let Some(deployment) = set.meta.owner.as_deref().and_then(|uid| by_uid.get(uid)) {
-                owners.sets.entry(&deployment.meta.uid).or_default().push(set.clone());
-                owners.deployment_of_set.insert(&set.meta.uid, deployment);
-            }
-        }
-        owners
-    }
-
-    pub fn sets_of(&self, deployment: &Deployment) -> &[Arc<MachineSet>] {
-        self.sets.get(deployment.meta.uid.as_str()).map_or(&[], Vec::as_slice)
-    }
-
-    pub fn deployment_of(&self, machine: &Machine) -> Option<&'a Deployment> {
-        self.deployment_of_set.get(machine.meta.owner.as_deref()?).copied()
-    }
-
-    pub fn is_recorded(&self, deployment: &Deployment, machine: &Machine) -> bool {
-        let record = deployment.annotations.get(REMOVING);
-        record.is_some_and(|record| super::annotations::items(record).any(|entry| entry == machine.meta.uid))
-    }
-}
-
-/// A node as cluster-autoscaler names it.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct NodeKey {
-    pub name: String,
-    pub provider_id: String,
-    /// cluster-autoscaler made it up for an instance that has no Node.
-    pub fake: bool,
 }
 
 #[derive(Debug, Default)]
@@ -102,7 +60,7 @@ impl Snapshot {
         let Inputs { inventory, pve, policy, now, .. } = *inputs;
         let owners = Owners::new(inventory);
         let machines = join(inventory, &policy.cluster);
-        let infra_cluster = infra_cluster(inventory, &policy.cluster);
+        let infra_cluster = inventory.infra_cluster(&policy.cluster);
         let gate = infra_cluster.map(|cluster| cluster.gate).unwrap_or_default();
         let ledger = Ledger::build(inputs, gate, &owners, &machines);
         let samples = Samples::gather(inputs, &machines);
@@ -111,7 +69,7 @@ impl Snapshot {
 
         let mut owned: BTreeMap<Option<&str>, Vec<Joined>> = BTreeMap::new();
         for joined in &machines {
-            let owner = owners.deployment_of(&joined.machine).map(|deployment| deployment.meta.name.as_str());
+            let owner = owners.of(&joined.machine).map(|owner| owner.deployment.meta.name.as_str());
             owned.entry(owner).or_default().push(joined.clone());
         }
         let (mut groups, mut skipped) = (Vec::new(), Vec::new());

@@ -8,7 +8,7 @@ use std::{
     },
 };
 
-use crate::model::{plan::removal::Request, snapshot::NodeKey};
+use crate::model::plan::removal::{NodeKey, Request};
 
 #[derive(Default)]
 pub struct Queues(Mutex<HashMap<String, Arc<Queue>>>);

@@ -1,9 +1,10 @@
-//! Runs the writes that cluster-autoscaler asks for, and tidies up after them.
+//! Runs the writes that cluster-autoscaler asks for.
+
+mod tidying;
 
 use std::{sync::Arc, time::Duration};
 
 use futures::future::join_all;
-
 use tokio::{
     sync::Mutex,
     time::{self, Instant},
@@ -23,7 +24,6 @@ use crate::model::{
     plan::{
         self, Refusal,
         removal::{self, Removal, Request},
-        tidy,
     },
     ports::{ApiError, ClusterApi, Hosts},
     snapshot::Snapshot,
@@ -246,48 +246,6 @@ impl Writer {
             })?;
         }
         self.cache.remember(commit(&*self.api, &group.deployment, removal.replicas, &removal.record).await?);
-        Ok(())
-    }
-
-    /// Starts tidying the groups that seem to need it. Only the replica that cluster-autoscaler calls does this.
-    pub fn tidy(self: &Arc<Self>, snapshot: &Snapshot) {
-        for group in snapshot.groups.iter().filter(|group| !tidy::plan(snapshot, group).is_empty()) {
-            let (writer, id, queue) = (self.clone(), group.id.clone(), self.queues.of(&group.id));
-            self.tasks.spawn(async move {
-                let Ok(_turn) = queue.turn.try_lock() else { return };
-                // Short, since a write of cluster-autoscaler's may be waiting for the lock.
-                match time::timeout(DEADLINE / 2, writer.tidy_group(&id)).await {
-                    Ok(Ok(()) | Err(WriteError::Api(ApiError::Conflict(_) | ApiError::NotFound(_)))) | Err(_) => {}
-                    Ok(Err(error)) => tracing::warn!(group = id, "cannot tidy up, and will try again: {error}"),
-                }
-            });
-        }
-    }
-
-    async fn tidy_group(&self, id: &str) -> Result<(), WriteError> {
-        self.reread_for_vmids(find(&self.cache.snapshot(), id)?).await;
-        let (_, snapshot) = live::read(&*self.api, &self.cache, find(&self.cache.snapshot(), id)?).await?;
-        let group = find(&snapshot, id)?;
-        let tidy = tidy::plan(&snapshot, group);
-        for machine in &tidy.delete {
-            self.api.delete(machine).await?;
-            tracing::info!(
-                group = group.name(),
-                machine = machine.meta.name,
-                "deleted a Machine whose decrement was absorbed"
-            );
-        }
-        for machine in &tidy.unmark {
-            self.api.mark(machine, None).await?;
-            tracing::info!(
-                group = group.name(),
-                machine = machine.meta.name,
-                "cleared the mark of an unfinished removal"
-            );
-        }
-        if let Some(record) = &tidy.record {
-            self.cache.remember(live::as_deployment(self.api.scale(&group.deployment, None, record).await?)?);
-        }
         Ok(())
     }
 }

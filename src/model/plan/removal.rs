@@ -13,9 +13,18 @@ use crate::model::{
     instances::{PendingId, Subject, count},
     inventory::Inventory,
     member::Member,
-    objects::{Machine, Mark},
-    snapshot::{NodeKey, Snapshot},
+    objects::{Machine, Mark, Node},
+    snapshot::Snapshot,
 };
+
+/// A node as cluster-autoscaler names it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NodeKey {
+    pub name: String,
+    pub provider_id: String,
+    /// cluster-autoscaler made it up for an instance that has no Node.
+    pub fake: bool,
+}
 
 #[derive(Clone, Debug)]
 pub enum Request {
@@ -103,7 +112,7 @@ fn resolve<'a>(
     // A providerID with a VMID in it passes to the id's next holder, so a real Node must match by name as well.
     let fake = key.fake || key.name == key.provider_id;
     let by_name = !fake && !key.name.is_empty();
-    let is_named = |node: &crate::model::objects::Node| {
+    let is_named = |node: &Node| {
         let same_id = node.provider_id.as_ref() == Some(&key.provider_id);
         if by_name { node.meta.name == key.name && (same_id || key.provider_id.is_empty()) } else { same_id }
     };

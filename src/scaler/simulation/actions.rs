@@ -15,8 +15,7 @@ use crate::{
     },
     model::{
         instances::{PendingId, Subject},
-        plan::removal::Request,
-        snapshot::NodeKey,
+        plan::removal::{NodeKey, Request},
     },
     scaler::WriteError,
 };

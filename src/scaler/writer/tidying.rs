@@ -1,0 +1,55 @@
+//! Finishes earlier removals and clears their traces, unasked.
+
+use std::sync::Arc;
+
+use tokio::time;
+
+use super::{DEADLINE, WriteError, Writer, find};
+use crate::{
+    model::{plan::tidy, ports::ApiError, snapshot::Snapshot},
+    scaler::live,
+};
+
+impl Writer {
+    /// Starts tidying the groups that seem to need it. Only the replica that cluster-autoscaler calls does this.
+    pub fn tidy(self: &Arc<Self>, snapshot: &Snapshot) {
+        for group in snapshot.groups.iter().filter(|group| !tidy::plan(snapshot, group).is_empty()) {
+            let (writer, id, queue) = (self.clone(), group.id.clone(), self.queues.of(&group.id));
+            self.tasks.spawn(async move {
+                let Ok(_turn) = queue.turn.try_lock() else { return };
+                // Short, since a write of cluster-autoscaler's may be waiting for the lock.
+                match time::timeout(DEADLINE / 2, writer.tidy_group(&id)).await {
+                    Ok(Ok(()) | Err(WriteError::Api(ApiError::Conflict(_) | ApiError::NotFound(_)))) | Err(_) => {}
+                    Ok(Err(error)) => tracing::warn!(group = id, "cannot tidy up, and will try again: {error}"),
+                }
+            });
+        }
+    }
+
+    async fn tidy_group(&self, id: &str) -> Result<(), WriteError> {
+        self.reread_for_vmids(find(&self.cache.snapshot(), id)?).await;
+        let (_, snapshot) = live::read(&*self.api, &self.cache, find(&self.cache.snapshot(), id)?).await?;
+        let group = find(&snapshot, id)?;
+        let tidy = tidy::plan(&snapshot, group);
+        for machine in &tidy.delete {
+            self.api.delete(machine).await?;
+            tracing::info!(
+                group = group.name(),
+                machine = machine.meta.name,
+                "deleted a Machine whose decrement was absorbed"
+            );
+        }
+        for machine in &tidy.unmark {
+            self.api.mark(machine, None).await?;
+            tracing::info!(
+                group = group.name(),
+                machine = machine.meta.name,
+                "cleared the mark of an unfinished removal"
+            );
+        }
+        if let Some(record) = &tidy.record {
+            self.cache.remember(live::as_deployment(self.api.scale(&group.deployment, None, record).await?)?);
+        }
+        Ok(())
+    }
+}
