@@ -12,27 +12,31 @@ pub fn memory(provider: &Provider, field: &str) -> f64 {
     line.trim_matches(|c: char| !c.is_ascii_digit()).parse::<f64>().unwrap() / 1024.0
 }
 
-fn cpu_seconds(provider: &Provider) -> f64 {
-    let threads = fs::read_dir(format!("/proc/{}/task", provider.pid())).unwrap();
-    let nanos = |thread: fs::DirEntry| {
-        fs::read_to_string(thread.path().join("schedstat")).ok()?.split(' ').next()?.parse::<f64>().ok()
-    };
-    threads.flatten().filter_map(nanos).sum::<f64>() / 1e9
+/// User and system time, threads that have ended included. Linux gives them in hundredths of a second.
+pub fn cpu_seconds(provider: &Provider) -> f64 {
+    let stat = fs::read_to_string(format!("/proc/{}/stat", provider.pid())).unwrap();
+    let fields = stat.rsplit_once(") ").unwrap().1.split(' ');
+    fields.skip(11).take(2).map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>() / 100.0
 }
 
-/// The reference lab with 4 + 4 workers, and a scan every ten seconds.
+/// The percentage of a core that it uses with a scan and a scrape every ten seconds.
+pub async fn idle_cpu(provider: &Provider, scans: u32) -> f64 {
+    let (before, started) = (cpu_seconds(provider), time::Instant::now());
+    for _ in 0..scans {
+        provider.scale_up(0).await.unwrap();
+        provider.get("/metrics").await;
+        time::sleep(Duration::from_secs(10)).await;
+    }
+    (cpu_seconds(provider) - before) / started.elapsed().as_secs_f64() * 100.0
+}
+
+/// The reference lab with 4 + 4 workers.
 pub async fn idle() {
     let lab = Lab::start(Options::default()).await;
     let provider = crate::serve(&lab, "admin-kubeconfig").await;
     provider.scale_up(8).await.unwrap();
     lab.reach(ONE, 4).await;
     lab.reach(TWO, 4).await;
-    let (before, started) = (cpu_seconds(&provider), time::Instant::now());
-    for _ in 0..6 {
-        provider.scale_up(0).await.unwrap();
-        provider.get("/metrics").await;
-        time::sleep(Duration::from_secs(10)).await;
-    }
-    let share = (cpu_seconds(&provider) - before) / started.elapsed().as_secs_f64();
-    println!("reference lab: {:.2}% of a core, peak {:.1} MiB", share * 100.0, memory(&provider, "VmHWM"));
+    let cpu = idle_cpu(&provider, 6).await;
+    println!("reference lab: {cpu:.2}% of a core, peak {:.1} MiB", memory(&provider, "VmHWM"));
 }

@@ -11,8 +11,9 @@ use pve_autoscaler::lab::{
 use serde_json::json;
 use tokio::time;
 
-use crate::fleet;
+use crate::{fleet, footprint};
 
+const ROUNDS: usize = 5;
 const UNTHROTTLED: [&str; 2] = ["--kube-client-qps=10000", "--kube-client-burst=10000"];
 
 async fn on_its_own_server() -> Options {
@@ -62,24 +63,43 @@ pub async fn idle_loop() {
         lab.add_pod(name, 1800, Some(name)).await;
     }
     let provider = crate::serve(lab, "admin-kubeconfig").await;
-    for (name, ours, flags, loops) in [
-        ("ours", Some(&provider), &[][..], 20.0),
-        ("built-in, unthrottled", None, &UNTHROTTLED, 20.0),
-        ("built-in", None, &[], 2.0),
-    ] {
-        let autoscaler = autoscaler(lab, ours, flags);
-        // The first loop fills caches.
-        wait(async || autoscaler.loops().await.0 >= 1.0).await;
-        let (before, requests) = (autoscaler.loops().await, management_requests(lab).await);
-        wait(async || autoscaler.loops().await.0 >= before.0 + loops).await;
-        let (after, requests) = (autoscaler.loops().await, management_requests(lab).await - requests);
-        let count = after.0 - before.0;
-        println!(
-            "{name}: {:.3} s and {:.0} management requests a loop, over {count} loops",
-            (after.1 - before.1) / count,
-            requests / count
-        );
+    // The two that are close take turns, so that a slow spell of the machine's falls on both.
+    let (mut ours, mut unthrottled) = (Vec::new(), Vec::new());
+    for _ in 0..ROUNDS {
+        ours.push(time_loops("ours", lab, Some(&provider), &[], 15.0).await);
+        unthrottled.push(time_loops("built-in, unthrottled", lab, None, &UNTHROTTLED, 15.0).await);
     }
+    let throttled = time_loops("built-in", lab, None, &[], 2.0).await;
+    let [ours, unthrottled] = [ours, unthrottled].map(|mut rounds| {
+        rounds.sort_by(f64::total_cmp);
+        rounds[ROUNDS / 2]
+    });
+    println!(
+        "medians: ours {ours:.3} s; unthrottled {unthrottled:.3} s, {:.1} times that; built-in {:.0} times",
+        unthrottled / ours,
+        throttled / ours
+    );
+}
+
+/// Prints what a loop costs, and returns its mean length in seconds.
+async fn time_loops(name: &str, lab: &Lab, ours: Option<&Provider>, flags: &[&str], loops: f64) -> f64 {
+    let autoscaler = autoscaler(lab, ours, flags);
+    let totals_after = async |loops: f64| {
+        wait(async || autoscaler.loops().await.0 >= loops).await;
+        let ((count, seconds), requests) = (autoscaler.loops().await, management_requests(lab).await);
+        let (calls, cpu) = match ours {
+            Some(ours) => (ours.metric("grpc_requests_total", &[]).await.unwrap(), footprint::cpu_seconds(ours)),
+            None => (0.0, 0.0),
+        };
+        (count, [seconds, requests, calls, cpu])
+    };
+    // The first loop fills caches.
+    let (first, before) = totals_after(1.0).await;
+    let (last, after) = totals_after(first + loops).await;
+    let [seconds, requests, calls, cpu] = std::array::from_fn(|index| (after[index] - before[index]) / (last - first));
+    let our_part = ours.map(|_| format!(", {calls:.0} calls, {cpu:.3} s of our CPU")).unwrap_or_default();
+    println!("{name}: {seconds:.3} s a loop, {requests:.0} management requests{our_part}");
+    seconds
 }
 
 /// 16 pods, room for one worker on pv1-1, instant VMs, and cluster-autoscaler's default ten-second scan.

@@ -20,6 +20,7 @@ use crate::{
 const CHURN_INTERVAL: Duration = Duration::from_millis(20);
 const READS: usize = 20_000;
 const CHANGES: usize = 400;
+const INCREASES: usize = 100;
 
 fn p99(mut times: Vec<Duration>) -> Duration {
     times.sort();
@@ -41,6 +42,7 @@ pub async fn run() {
             let sum = provider.metric("snapshot_build_seconds_sum", &[]).await.unwrap();
             (sum, provider.metric("snapshot_build_seconds_count", &[]).await.unwrap())
         };
+        let idle_cpu = footprint::idle_cpu(&provider, 3).await;
         let before = builds().await;
         let measure = async { (reads(&fleet, &provider).await, freshness(&fleet, &provider).await) };
         let ([empty, node, group], visible) = tokio::select! {
@@ -48,6 +50,7 @@ pub async fn run() {
             () = churn(&fleet) => unreachable!(),
         };
         let after = builds().await;
+        let beside_writes = reads_beside_writes(&fleet, &provider).await;
         let ratio = |read: Duration| read.as_secs_f64() / empty.as_secs_f64();
         println!("{} hosts, {groups} groups, {nodes} nodes:", groups / 2);
         println!(
@@ -55,9 +58,10 @@ pub async fn run() {
             ratio(node),
             ratio(group)
         );
+        println!("  p99 of a per-node read during increases: {beside_writes:.2?}");
         println!("  p99 until a change shows: {visible:.1?}");
         println!(
-            "  snapshot: {:.2} ms; peak memory {:.1} MiB",
+            "  snapshot: {:.2} ms; peak memory {:.1} MiB; idle {idle_cpu:.1}% of a core",
             (after.0 - before.0) / (after.1 - before.1) * 1000.0,
             footprint::memory(&provider, "VmHWM")
         );
@@ -86,6 +90,27 @@ async fn reads(fleet: &Fleet, provider: &Provider) -> [Duration; 3] {
         );
     }
     [empty, per_node, per_group].map(p99)
+}
+
+/// One read a millisecond, while groups grow one after another.
+async fn reads_beside_writes(fleet: &Fleet, provider: &Provider) -> Duration {
+    let mut times = Vec::new();
+    let read = async {
+        for node in fleet.nodes.iter().cycle() {
+            timed(&mut times, provider.group_for(caller::real(node))).await;
+            time::sleep(Duration::from_millis(1)).await;
+        }
+    };
+    let write = async {
+        for group in fleet.groups.iter().cycle().take(INCREASES) {
+            provider.increase(group, 1).await.unwrap();
+        }
+    };
+    tokio::select! {
+        () = read => unreachable!(),
+        () = write => {}
+    }
+    p99(times)
 }
 
 /// From before the write is sent until a read has it.

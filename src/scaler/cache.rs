@@ -9,6 +9,7 @@ use std::{
 };
 
 use tokio::{
+    runtime::{Handle, RuntimeFlavor},
     sync::{Notify, watch},
     task, time,
 };
@@ -26,6 +27,9 @@ use crate::model::{
 const TICK: Duration = Duration::from_secs(1);
 /// Changes come in bursts, which are cheaper to take together.
 const SHORTEST_REST: Duration = Duration::from_millis(5);
+/// A hundred hosts report without pause, and each only once in a poll interval, so their news can wait for this many
+/// times as long as a build takes. Scans and writes do not wait: they build their own snapshot.
+const REST_FOR_PVE: u32 = 20;
 
 #[derive(Clone, Default)]
 pub struct State {
@@ -41,7 +45,8 @@ pub struct Cache {
     state: Mutex<State>,
     /// Held from reading the state to publishing, so that an older snapshot never replaces a newer.
     publishing: Mutex<()>,
-    changed: Notify,
+    kubernetes_changed: Notify,
+    pve_changed: Notify,
     snapshot: watch::Sender<Arc<Snapshot>>,
     wanted: watch::Sender<Wanted>,
     ready: AtomicBool,
@@ -54,7 +59,8 @@ impl Cache {
             clock,
             state: Mutex::default(),
             publishing: Mutex::default(),
-            changed: Notify::new(),
+            kubernetes_changed: Notify::new(),
+            pve_changed: Notify::new(),
             snapshot: watch::Sender::default(),
             wanted: watch::Sender::default(),
             ready: AtomicBool::new(false),
@@ -82,7 +88,12 @@ impl Cache {
         self.ready.load(Ordering::Acquire)
     }
 
-    pub fn build(&self, state: &State) -> Snapshot {
+    /// A snapshot of another state than the cache's own, for one caller.
+    pub fn preview(&self, state: &State) -> Snapshot {
+        letting_reads_pass(|| self.build(state))
+    }
+
+    fn build(&self, state: &State) -> Snapshot {
         let State { inventory, pve, turn, options_lose_startup_time } = state;
         let (policy, now) = (&self.policy, (self.clock)());
         Snapshot::build(&Inputs {
@@ -125,32 +136,47 @@ impl Cache {
     /// Makes a MachineDeployment that was read or written directly visible to the very next read.
     pub fn remember(&self, deployment: Arc<Deployment>) -> Arc<Snapshot> {
         self.state().inventory.remember(deployment, (self.clock)());
-        self.publish()
+        letting_reads_pass(|| self.publish())
     }
 
     /// Publishes after every change, and tells `on_publish` how long that took. Ends only if building panics.
     pub async fn keep_publishing(self: Arc<Self>, on_publish: impl Fn(Duration)) {
+        let mut took = Duration::ZERO;
         loop {
-            let _ = time::timeout(TICK, self.changed.notified()).await;
+            let pve_changed = async {
+                time::sleep(took * REST_FOR_PVE).await;
+                self.pve_changed.notified().await;
+            };
+            tokio::select! {
+                () = self.kubernetes_changed.notified() => {}
+                _ = time::timeout(TICK, pve_changed) => {}
+            }
             let (cache, started) = (self.clone(), Instant::now());
             if task::spawn_blocking(move || drop(cache.publish())).await.is_err() {
                 return;
             }
-            on_publish(started.elapsed());
-            time::sleep((started.elapsed() / 4).max(SHORTEST_REST)).await;
+            took = started.elapsed();
+            on_publish(took);
+            time::sleep((took / 4).max(SHORTEST_REST)).await;
         }
     }
+}
+
+/// A large cluster's snapshot takes tens of milliseconds, for which the calls that share this thread move to another.
+fn letting_reads_pass<T>(build: impl FnOnce() -> T) -> T {
+    let has_threads = Handle::try_current().is_ok_and(|runtime| runtime.runtime_flavor() == RuntimeFlavor::MultiThread);
+    if has_threads { task::block_in_place(build) } else { build() }
 }
 
 impl Observer for Cache {
     fn kubernetes(&self, change: Change) {
         if self.state().inventory.apply(change, (self.clock)()) {
-            self.changed.notify_one();
+            self.kubernetes_changed.notify_one();
         }
     }
 
     fn pve(&self, update: &mut dyn FnMut(&mut Pve)) {
         update(&mut self.state().pve);
-        self.changed.notify_one();
+        self.pve_changed.notify_one();
     }
 }

@@ -73,7 +73,7 @@ pub async fn read(api: &dyn ClusterApi, cache: &Cache, cached: &Group) -> Result
     {
         inventory.put(object, now);
     }
-    let snapshot = cache.build(&state);
+    let snapshot = cache.preview(&state);
     Ok((state.inventory, snapshot))
 }
 
