@@ -27,6 +27,7 @@ pub mod privileges;
 pub mod problems;
 pub mod pve;
 pub mod report;
+pub mod selector;
 pub mod snapshot;
 pub mod units;
 

@@ -6,7 +6,7 @@ use clap::{Arg, Args, Parser, Subcommand, ValueEnum};
 
 use super::values::{Setting, flag};
 use crate::{
-    model::{policy::Selector, units::Bytes},
+    model::{selector::Selector, units::Bytes},
     pve::Fingerprint,
 };
 
@@ -91,12 +91,11 @@ impl Setting for LogFormat {
 
 trait Switch {
     /// `--name`, or `--name=false` to overrule the environment or the file.
-    fn switch(self, on: bool) -> Self;
+    fn switch(self, implied: &'static str) -> Self;
 }
 
 impl Switch for Arg {
-    fn switch(self, on: bool) -> Self {
-        let implied = if on { "true" } else { "false" };
+    fn switch(self, implied: &'static str) -> Self {
         self.num_args(0..=1)
             .require_equals(true)
             .default_missing_value(implied)
@@ -148,7 +147,7 @@ pub struct SourceArgs {
     #[arg(long, value_name = "NAME", env = "PVE_AUTOSCALER_PVE_SERVER_NAME")]
     pub pve_server_name: Option<String>,
     /// Do not verify PVE's certificate
-    #[arg(long, switch = true, env = "PVE_AUTOSCALER_PVE_INSECURE")]
+    #[arg(long, switch = "true", env = "PVE_AUTOSCALER_PVE_INSECURE")]
     pub pve_insecure: Option<bool>,
     /// How often each host is read [default: 10s]
     #[arg(long, value_name = "DURATION", env = "PVE_AUTOSCALER_PVE_POLL_INTERVAL", value_parser = flag::<Duration>)]
@@ -176,16 +175,16 @@ pub struct ServerArgs {
     #[arg(long, value_name = "FILE", env = "PVE_AUTOSCALER_TLS_CLIENT_CA")]
     pub tls_client_ca: Option<PathBuf>,
     /// Let anybody who reaches the gRPC port remove nodes
-    #[arg(long, switch = true, env = "PVE_AUTOSCALER_INSECURE_GRPC")]
+    #[arg(long, switch = "true", env = "PVE_AUTOSCALER_INSECURE_GRPC")]
     pub insecure_grpc: Option<bool>,
     /// For metrics, probes and the status page [default: 127.0.0.1:8087]
     #[arg(long, value_name = "ADDRESS", env = "PVE_AUTOSCALER_HTTP_LISTEN", value_parser = flag::<SocketAddr>)]
     pub http_listen: Option<SocketAddr>,
     /// Show the status page to callers beyond loopback
-    #[arg(long, switch = true, env = "PVE_AUTOSCALER_PUBLIC_STATUS")]
+    #[arg(long, switch = "true", env = "PVE_AUTOSCALER_PUBLIC_STATUS")]
     pub public_status: Option<bool>,
     /// Decide, log and count, but write nothing
-    #[arg(long, switch = true, env = "PVE_AUTOSCALER_DRY_RUN")]
+    #[arg(long, switch = "true", env = "PVE_AUTOSCALER_DRY_RUN")]
     pub dry_run: Option<bool>,
     /// RUST_LOG sets the levels [default: text]
     #[arg(long, value_enum, value_name = "FORMAT", env = "PVE_AUTOSCALER_LOG_FORMAT")]

@@ -19,7 +19,8 @@ use crate::{
     model::{
         annotations::items,
         limits::LimitName,
-        policy::{HostPolicy, Reserve, Selector},
+        policy::{HostPolicy, Reserve},
+        selector::Selector,
         units::Bytes,
     },
     pve::{Endpoint, Fingerprint},

@@ -76,7 +76,7 @@ impl Demo {
     }
 
     async fn tables(&self) -> anyhow::Result<()> {
-        let lines = status::tables(&status::fetch(&self.provider.http).await?, self.style);
+        let lines = status::text::tables(&status::fetch(&self.provider.http).await?, self.style);
         Ok(say(&format!(
             "\n{}\n",
             Vec::from_iter(lines.iter().map(|line| format!("   {line}").trim_end().to_owned())).join("\n")

@@ -110,8 +110,3 @@ async fn examine(settings: Settings, findings: &mut Findings) -> anyhow::Result<
     }
     Ok(())
 }
-
-/// A word for a command that the user will paste.
-pub fn quoted(word: &str) -> String {
-    shlex::try_quote(&plain(word)).map(String::from).unwrap_or_default()
-}

@@ -9,15 +9,19 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 use serde_json::Value;
 
-use super::{doctor::quoted, output, session::Session, settings::Settings};
+use super::{
+    output::{self, quoted},
+    session::Session,
+    settings::Settings,
+};
 use crate::model::{
     group::Group,
     inventory::{Change, Kind},
     limits::{LimitName, LimitState},
     objects::TemplateId,
-    policy::Selector,
     ports::Observer,
     pve::{Pve, Resources},
+    selector::Selector,
     snapshot::Snapshot,
 };
 use manifests::{Draft, POOL_LABEL, Source};

@@ -4,7 +4,8 @@ use std::{net::SocketAddr, str::FromStr, time::Duration};
 
 use crate::model::{
     limits::LimitName,
-    policy::{Reserve, Selector},
+    policy::Reserve,
+    selector::Selector,
     units::{Bytes, parse_duration},
 };
 

@@ -1,3 +1,5 @@
+//! The file as people write it, and the reference that describes it.
+
 use std::{collections::BTreeSet, time::Duration};
 
 use clap::CommandFactory;

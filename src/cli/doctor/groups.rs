@@ -1,15 +1,18 @@
 //! Checks of one group, all read off the model's own limits.
 
-use super::{Findings, Level, kubernetes, quoted};
-use crate::model::{
-    annotations::DELETE_MACHINE,
-    gate::Gate,
-    group::Group,
-    holds::HoldReason,
-    limits::{LimitName, LimitState},
-    report::Report,
-    snapshot::Snapshot,
-    units::Bytes,
+use super::{Findings, Level, kubernetes};
+use crate::{
+    cli::output::quoted,
+    model::{
+        annotations::DELETE_MACHINE,
+        gate::Gate,
+        group::Group,
+        holds::HoldReason,
+        limits::{LimitName, LimitState},
+        report::Report,
+        snapshot::Snapshot,
+        units::Bytes,
+    },
 };
 
 /// The share of a host's memory that PVE itself may use before we suspect a cache.
@@ -47,13 +50,13 @@ pub fn check(findings: &mut Findings, snapshot: &Snapshot, report: &Report, grou
     }
     memory(findings, snapshot, report, group);
 
-    let budgets = group
+    let mut budgets = group
         .limits
         .iter()
         .filter(|limit| limit.name >= LimitName::ReservableMemory && limit.name != LimitName::ClonesInFlight);
     let surge = group.deployment.surge;
     if let Some(limit) =
-        budgets.into_iter().find(|limit| limit.nodes.is_some_and(|nodes| nodes < surge)).filter(|_| group.target() > 0)
+        budgets.find(|limit| limit.nodes.is_some_and(|nodes| nodes < surge)).filter(|_| group.target() > 0)
     {
         let message =
             format!("a rollout adds {surge} before it removes any, and {} leaves no room for that", limit.name);

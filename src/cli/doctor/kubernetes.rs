@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Findings, Level, quoted};
+use super::{Findings, Level};
 use crate::{
     capi::Need,
+    cli::output::quoted,
     model::{
         annotations::{MAX_SIZE, MIN_SIZE},
         group::Group,

@@ -13,7 +13,7 @@ use crate::{
         instances::{PendingId, Subject},
         join::{uuid_in, vmid_in},
         objects::{Labels, Mark},
-        policy::Selector,
+        selector::Selector,
         units::{Bytes, parse_disk_size, parse_duration, parse_milli},
     },
     pve::{Endpoint, Fingerprint, parse},

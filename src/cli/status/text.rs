@@ -1,0 +1,164 @@
+//! A report as tables and bars for a terminal.
+
+use crate::{
+    cli::output::{Style, Tone, columns, plain},
+    model::{
+        limits::{LimitName, LimitState},
+        report::{GroupReport, HostMemory, HostReport, Report},
+        units::Bytes,
+    },
+};
+
+const BAR_WIDTH: u128 = 30;
+const BAR: [(&str, Tone); 4] = [("#", Tone::Dim), ("=", Tone::Accent), ("+", Tone::Warn), (".", Tone::Good)];
+const DECISIONS_SHOWN: usize = 10;
+
+fn is_blocked(group: &GroupReport) -> bool {
+    group.headroom == 0 && group.binding_limit != Some(LimitName::MaxSize)
+}
+
+/// The groups, and the hosts' memory.
+pub fn tables(report: &Report, style: Style) -> Vec<String> {
+    let header = ["GROUP", "HOSTS", "MIN", "SIZE", "MAX", "ROOM", "LIMIT"].map(String::from).to_vec();
+    let row = |group: &GroupReport| {
+        let numbers =
+            [group.configured_min, group.target, group.configured_max, group.headroom].map(|number| number.to_string());
+        let limit = group.binding_limit.map(|limit| limit.to_string()).unwrap_or_default();
+        [&[group.name.clone(), group.hosts.join(",")], &numbers[..], &[limit]].concat()
+    };
+    let tones =
+        [Some(Tone::Bold)].into_iter().chain(report.groups.iter().map(|group| is_blocked(group).then_some(Tone::Bad)));
+    let rows = columns([header].into_iter().chain(report.groups.iter().map(row)));
+    let mut lines: Vec<String> = rows
+        .into_iter()
+        .zip(tones)
+        .map(|(line, tone)| tone.map_or(line.clone(), |tone| style.paint(tone, &line)))
+        .collect();
+    lines.push(String::new());
+    lines.extend(host_bars(&report.hosts, style));
+    lines
+}
+
+pub fn overview(report: &Report, style: Style) -> Vec<String> {
+    let mut notes = Vec::new();
+    for group in &report.groups {
+        let limit = group.binding().filter(|_| is_blocked(group));
+        notes.extend(limit.map(|limit| plain(&format!("{} cannot grow. {}", group.name, limit.explain()))));
+        notes.extend(scale_down_holds(group));
+    }
+    notes.extend(
+        report.skipped.iter().map(|skipped| plain(&format!("{} is not scaled: {}.", skipped.name, skipped.reason))),
+    );
+    paragraphs([tables(report, style), notes, problems(report, style), decisions(report)])
+}
+
+pub fn detail(report: &Report, group: &GroupReport, style: Style) -> Vec<String> {
+    let shape = group
+        .vcpus
+        .zip(group.memory_bytes)
+        .map(|(vcpus, memory)| format!(", {vcpus} vCPUs and {memory} each"))
+        .unwrap_or_default();
+    let machines = group.machines;
+    let mut summary = vec![
+        style.paint(Tone::Bold, &format!("{} on {}{shape}", group.name, group.hosts.join(", "))),
+        format!(
+            "Size {} in {} to {}, with room for {} more.",
+            group.target, group.configured_min, group.configured_max, group.headroom
+        ),
+        format!(
+            "Machines: {} running, {} creating, {} failed, {} deleting.",
+            machines.running, machines.creating, machines.failed, machines.deleting
+        ),
+    ];
+    summary.extend(scale_down_holds(group));
+
+    let mut limits = vec![style.paint(Tone::Bold, &format!("{:19}{:9}DETAIL", "LIMIT", "ROOM"))];
+    for limit in &group.limits {
+        let room = limit
+            .nodes
+            .filter(|_| limit.state != LimitState::Warning)
+            .map_or(limit.state.to_string(), |nodes| nodes.to_string());
+        let line = format!("{:19}{room:9}{}", limit.name, limit.detail);
+        let tone = match limit.state {
+            LimitState::Blocked => Some(Tone::Bad),
+            LimitState::Warning | LimitState::Skipped => Some(Tone::Warn),
+            _ => (Some(limit.name) == group.binding_limit).then_some(Tone::Bold),
+        };
+        limits.push(tone.map_or_else(|| plain(&line), |tone| style.paint(tone, &line)));
+        limits.extend((tone.is_some() && !limit.fix.is_empty()).then(|| plain(&format!("{:28}-> {}", "", limit.fix))));
+    }
+
+    let mut guests = Vec::new();
+    for host in report.hosts.iter().filter(|host| !host.largest_guests.is_empty()) {
+        guests.push(plain(&format!("Largest guests on {}:", host.name)));
+        let state = |running| if running { "running" } else { "stopped" }.to_owned();
+        let rows = host
+            .largest_guests
+            .iter()
+            .map(|g| vec![g.vmid.to_string(), g.name.clone(), g.memory_bytes.to_string(), state(g.running)]);
+        guests.extend(columns(rows).into_iter().map(|line| format!("  {line}")));
+    }
+    paragraphs([summary, limits, host_bars(&report.hosts, style), guests, problems(report, style), decisions(report)])
+}
+
+fn paragraphs<const N: usize>(parts: [Vec<String>; N]) -> Vec<String> {
+    Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join(&String::new())
+}
+
+fn scale_down_holds(group: &GroupReport) -> impl Iterator<Item = String> {
+    let holds = group.holds.iter().filter(|hold| !hold.reason.stops_growth());
+    holds.map(|hold| plain(&format!("{} cannot shrink: {}. {}", group.name, hold.message, hold.fix)))
+}
+
+fn host_bars(hosts: &[HostReport], style: Style) -> Vec<String> {
+    let width = hosts.iter().map(|host| host.name.len()).max().unwrap_or(0);
+    let line = |host: &HostReport| {
+        let memory = host
+            .memory
+            .map(|memory| format!("[{}] {} free of {}", bar(&memory, style), memory.reservable, memory.total));
+        let parts: Vec<_> =
+            memory.into_iter().chain(host.error.iter().map(|error| style.paint(Tone::Bad, error))).collect();
+        format!("{:width$}  {}", plain(&host.name), parts.join("  "))
+    };
+    let legend = hosts.iter().find_map(|host| host.memory).map(|memory| {
+        let keys = memory
+            .segments()
+            .into_iter()
+            .zip(BAR)
+            .map(|((name, _), (mark, tone))| format!("{} {name}", style.paint(tone, mark)));
+        format!("{:width$}  {}", "", Vec::from_iter(keys).join("  "))
+    });
+    hosts.iter().map(line).chain(legend).collect()
+}
+
+fn bar(memory: &HostMemory, style: Style) -> String {
+    let whole = u128::from(memory.segments().iter().map(|(_, size)| *size).sum::<Bytes>().0.max(1));
+    let (mut sum, mut drawn) = (0, 0);
+    let segment = |((_, size), (mark, tone)): ((&str, Bytes), (&str, Tone))| {
+        sum += u128::from(size.0);
+        let end = usize::try_from(((sum * BAR_WIDTH + whole / 2) / whole).min(BAR_WIDTH)).unwrap_or(drawn);
+        style.paint(tone, &mark.repeat(end - std::mem::replace(&mut drawn, end)))
+    };
+    memory.segments().into_iter().zip(BAR).map(segment).collect()
+}
+
+fn problems(report: &Report, style: Style) -> Vec<String> {
+    let lines = report.problems.iter().map(|problem| {
+        let subject = if problem.group.is_empty() { &report.cluster } else { &problem.group };
+        let text = plain(&format!("{subject}: {}. {}", problem.message, problem.fix));
+        format!("{} {text}", style.paint(Tone::Bad, problem.code.as_str()))
+    });
+    lines.collect()
+}
+
+fn decisions(report: &Report) -> Vec<String> {
+    let recent = report.decisions.iter().take(DECISIONS_SHOWN);
+    columns(recent.map(|d| {
+        vec![
+            d.at.strftime("%T UTC").to_string(),
+            d.group.clone(),
+            format!("{} {}", d.action, d.outcome),
+            d.message.clone(),
+        ]
+    }))
+}
