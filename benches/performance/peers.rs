@@ -119,9 +119,9 @@ pub async fn full_host() {
             (Instant::now(), autoscaler(&lab, (name == "ours").then_some(&provider), &["--scan-interval=10s"]));
         wait(async || lab.placed_pods().await == 16).await;
         println!(
-            "{name}: all placed {:.0?} after its start, by loop {}; {} doomed Machines",
+            "{name}: all placed {:.0?} after its start; {} scans tried to scale up; {} doomed Machines",
             started.elapsed(),
-            autoscaler.loops().await.0,
+            autoscaler.scale_ups().await,
             lab.refused().len()
         );
     }

@@ -31,12 +31,21 @@ impl Autoscaler {
 
     /// How many loops it has finished, and the seconds that they took together.
     pub async fn loops(&self) -> (f64, f64) {
+        self.runs_of("main").await
+    }
+
+    /// How many of them tried to add nodes.
+    pub async fn scale_ups(&self) -> f64 {
+        self.runs_of("scaleUp").await.0
+    }
+
+    async fn runs_of(&self, function: &str) -> (f64, f64) {
         let Ok(reply) = http_client().get(format!("http://{}/metrics", self.address)).send().await else {
             return (0.0, 0.0);
         };
         let text = reply.text().await.unwrap_or_default();
         let value = |part: &str| {
-            let series = format!("cluster_autoscaler_function_duration_seconds_{part}{{function=\"main\"}} ");
+            let series = format!("cluster_autoscaler_function_duration_seconds_{part}{{function=\"{function}\"}} ");
             text.lines().find_map(|line| line.strip_prefix(&series)?.parse().ok()).unwrap_or(0.0)
         };
         (value("count"), value("sum"))
