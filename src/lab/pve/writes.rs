@@ -63,8 +63,12 @@ impl Pve {
         body: &Value,
         now: Timestamp,
     ) -> Result<Value, String> {
-        if self.guests.get(&vmid).is_none_or(|guest| guest.host != host) {
+        let Some(guest) = self.guests.get(&vmid).filter(|guest| guest.host == host) else {
             return Err(format!("Configuration file 'nodes/{host}/qemu-server/{vmid}.conf' does not exist"));
+        };
+        // CAPMOX can get here before its clone is done, and the clone's last stage would undo the change.
+        if let Some(lock) = guest.lock {
+            return Err(format!("VM is locked ({lock})"));
         }
         let kind = match action {
             ["clone"] => {
@@ -112,5 +116,21 @@ impl Pve {
             }
             _ => drop(guest.extra.insert(key.to_owned(), value.clone())),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_clone_cannot_be_configured_until_it_is_done() {
+        let (mut pve, now) = (Pve::reference(), Timestamp::UNIX_EPOCH);
+        pve.act_on_vm("pv1-1", 101, &["clone"], &json!({"newid": 200, "name": "worker"}), now).unwrap();
+        let configure = |pve: &mut Pve| pve.act_on_vm("pv1-1", 200, &["config"], &json!({"memory": 2048}), now);
+        assert_eq!(configure(&mut pve), Err("VM is locked (clone)".to_owned()));
+        while pve.tick(now) {}
+        configure(&mut pve).unwrap();
+        assert_eq!(pve.guests[&200].memory, 2 * GIB);
     }
 }
