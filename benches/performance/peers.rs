@@ -13,6 +13,8 @@ use tokio::time;
 
 use crate::{fleet, footprint};
 
+/// cluster-autoscaler waits fifteen minutes for a Machine, and this lets it do so twice.
+const PATIENCE: Duration = Duration::from_secs(33 * 60);
 const ROUNDS: usize = 5;
 const UNTHROTTLED: [&str; 2] = ["--kube-client-qps=10000", "--kube-client-burst=10000"];
 
@@ -46,12 +48,14 @@ async fn management_requests(lab: &Lab) -> f64 {
     text.lines().filter(counted).map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
 }
 
-async fn wait(mut done: impl AsyncFnMut() -> bool) {
-    let started = Instant::now();
-    while !done().await {
-        assert!(started.elapsed() < Duration::from_secs(2400), "gave up after 40 minutes");
-        time::sleep(Duration::from_millis(250)).await;
-    }
+/// Gives up after `PATIENCE`, and says whether it came about.
+async fn wait(mut done: impl AsyncFnMut() -> bool) -> bool {
+    let poll = async {
+        while !done().await {
+            time::sleep(Duration::from_millis(250)).await;
+        }
+    };
+    time::timeout(PATIENCE, poll).await.is_ok()
 }
 
 /// 20 groups and 200 busy nodes, with nothing to do.
@@ -85,7 +89,7 @@ pub async fn idle_loop() {
 async fn time_loops(name: &str, lab: &Lab, ours: Option<&Provider>, flags: &[&str], loops: f64) -> f64 {
     let autoscaler = autoscaler(lab, ours, flags);
     let totals_after = async |loops: f64| {
-        wait(async || autoscaler.loops().await.0 >= loops).await;
+        assert!(wait(async || autoscaler.loops().await.0 >= loops).await, "cluster-autoscaler does not loop");
         let ((count, seconds), requests) = (autoscaler.loops().await, management_requests(lab).await);
         let (calls, cpu) = match ours {
             Some(ours) => (ours.metric("grpc_requests_total", &[]).await.unwrap(), footprint::cpu_seconds(ours)),
@@ -106,6 +110,7 @@ async fn time_loops(name: &str, lab: &Lab, ours: Option<&Provider>, flags: &[&st
 pub async fn full_host() {
     for name in ["ours", "built-in"] {
         let mut options = on_its_own_server().await;
+        options.controllers.instant_vms = true;
         if name != "ours" {
             options.groups.iter_mut().for_each(|group| {
                 group.deployment = json!({"metadata": {"annotations": fleet::capacity_annotations()}})
@@ -119,7 +124,8 @@ pub async fn full_host() {
             (Instant::now(), autoscaler(&lab, (name == "ours").then_some(&provider), &["--scan-interval=10s"]));
         wait(async || lab.placed_pods().await == 16).await;
         println!(
-            "{name}: all placed {:.0?} after its start; {} scans tried to scale up; {} doomed Machines",
+            "{name}: {} of 16 pods placed {:.0?} after its start; {} scans tried to scale up; {} doomed Machines",
+            lab.placed_pods().await,
             started.elapsed(),
             autoscaler.scale_ups().await,
             lab.refused().len()

@@ -104,6 +104,8 @@ pub struct Controllers {
     pub release_stopped: bool,
     pub vms_stopped: bool,
     pub kubelets_stopped: bool,
+    /// Each VM has its full size before the next is scheduled, so that a burst cannot slip past the memory gate.
+    pub instant_vms: bool,
     pub boot_time: Duration,
     pub deletion_time: Duration,
     /// A host's clones fail on the store's lock beyond this many at once.

@@ -87,6 +87,10 @@ fn clone(
                 store: vm["spec"]["storage"].as_str(),
             };
             pve.begin_clone(&order, view.now).map_err(|why| Trouble::Retry("CloningFailed", why))?;
+            if lab.instant_vms {
+                pve.finish_clone(vmid);
+                configure(pve.guest(vmid), &vm["spec"]);
+            }
             (vmid, target)
         }
     };
@@ -115,11 +119,7 @@ fn advance(vm: &Value, vmid: u32, view: &View, pve: &mut Pve) -> Result<Vec<Writ
         ));
     }
     if spec["providerID"].is_null() {
-        let nic = spec["network"].get("default").unwrap_or(&spec["network"]["networkDevices"][0]);
-        guest.memory = spec["memoryMiB"].as_u64().map_or(guest.memory, |mib| mib * MIB);
-        (guest.cores, guest.sockets) =
-            (spec["numCores"].as_u64().unwrap_or(guest.cores), spec["numSockets"].as_u64().unwrap_or(guest.sockets));
-        (guest.bridge, guest.vlan) = (nic["bridge"].text().to_owned(), nic["vlan"].as_u64());
+        configure(guest, spec);
         return Ok(vec![Write::patch(
             PLURAL,
             name,
@@ -148,6 +148,14 @@ fn advance(vm: &Value, vmid: u32, view: &View, pve: &mut Pve) -> Result<Vec<Writ
         json!({"ready": true, "conditions": null})
     };
     Ok(vec![Write::status(PLURAL, name, done)])
+}
+
+fn configure(guest: &mut Guest, spec: &Value) {
+    let nic = spec["network"].get("default").unwrap_or(&spec["network"]["networkDevices"][0]);
+    guest.memory = spec["memoryMiB"].as_u64().map_or(guest.memory, |mib| mib * MIB);
+    (guest.cores, guest.sockets) =
+        (spec["numCores"].as_u64().unwrap_or(guest.cores), spec["numSockets"].as_u64().unwrap_or(guest.sockets));
+    (guest.bridge, guest.vlan) = (nic["bridge"].text().to_owned(), nic["vlan"].as_u64());
 }
 
 fn create_from_image(vm: &Value, view: &View, pve: &mut Pve) -> Result<Vec<Write>, Trouble> {

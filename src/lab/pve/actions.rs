@@ -113,6 +113,11 @@ impl Pve {
         busy
     }
 
+    pub fn finish_clone(&mut self, vmid: u32) {
+        let guest = self.guest(vmid);
+        *guest = *guest.cloning.take().unwrap().finished;
+    }
+
     pub(super) fn rebroadcast(&mut self, now: Timestamp) {
         if now >= self.broadcast.0 + BROADCAST_INTERVAL {
             self.broadcast = (now, self.guests.clone());
