@@ -122,7 +122,7 @@ pub async fn full_host() {
         lab.add_pending_pods(16).await;
         let (started, autoscaler) =
             (Instant::now(), autoscaler(&lab, (name == "ours").then_some(&provider), &["--scan-interval=10s"]));
-        wait(async || lab.placed_pods().await == 16).await;
+        wait(async || autoscaler.scale_ups().await > 0.0 && lab.placed_pods().await == 16).await;
         println!(
             "{name}: {} of 16 pods placed {:.0?} after its start; {} scans tried to scale up; {} doomed Machines",
             lab.placed_pods().await,

@@ -15,7 +15,7 @@ const HASTE: &str = "--scan-interval=1s --scale-down-unneeded-time=2s --scale-do
                      --unremovable-node-recheck-timeout=1s --node-delete-delay-after-taint=0s";
 
 pub struct Autoscaler {
-    _process: Process,
+    process: Process,
     address: String,
 }
 
@@ -26,7 +26,7 @@ impl Autoscaler {
         let listen = format!("--address={address}");
         let args =
             flags.iter().map(String::as_str).chain(HASTE.split(' ')).chain([&*listen]).chain(overrides.iter().copied());
-        Self { _process: Process::spawn(&supplied("CLUSTER_AUTOSCALER_BIN"), args, &[], lab.dir.path()), address }
+        Self { process: Process::spawn(&supplied("CLUSTER_AUTOSCALER_BIN"), args, &[], lab.dir.path()), address }
     }
 
     /// How many loops it has finished, and the seconds that they took together.
@@ -41,6 +41,9 @@ impl Autoscaler {
 
     async fn runs_of(&self, function: &str) -> (f64, f64) {
         let Ok(reply) = http_client().get(format!("http://{}/metrics", self.address)).send().await else {
+            let is_fatal =
+                |line: &str| line.starts_with('F') && line.get(1..5).is_some_and(|day| day.parse::<u16>().is_ok());
+            assert!(!self.process.output().lines().any(is_fatal), "cluster-autoscaler has exited");
             return (0.0, 0.0);
         };
         let text = reply.text().await.unwrap_or_default();

@@ -34,7 +34,7 @@ impl Process {
         Self { guard: command.spawn().unwrap(), log }
     }
 
-    fn output(&self) -> String {
+    pub(super) fn output(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into_owned()
     }
 }
