@@ -123,10 +123,11 @@ pub async fn full_host() {
         let (started, autoscaler) =
             (Instant::now(), autoscaler(&lab, (name == "ours").then_some(&provider), &["--scan-interval=10s"]));
         wait(async || autoscaler.scale_ups().await > 0.0 && lab.placed_pods().await == 16).await;
+        let (placed, took) = (lab.placed_pods().await, started.elapsed());
+        // A scale-up is counted when it ends, which can be after its pods are placed.
+        autoscaler.wait_for_loops(1).await;
         println!(
-            "{name}: {} of 16 pods placed {:.0?} after its start; {} scans tried to scale up; {} doomed Machines",
-            lab.placed_pods().await,
-            started.elapsed(),
+            "{name}: {placed} of 16 pods placed after {took:.0?}; scans that scaled up: {}; doomed Machines: {}",
             autoscaler.scale_ups().await,
             lab.refused().len()
         );
