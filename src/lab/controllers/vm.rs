@@ -88,7 +88,7 @@ fn clone(
             };
             pve.begin_clone(&order, view.now).map_err(|why| Trouble::Retry("CloningFailed", why))?;
             if lab.instant_vms {
-                pve.finish_clone(vmid);
+                pve.guest(vmid).finish_clone();
                 configure(pve.guest(vmid), &vm["spec"]);
             }
             (vmid, target)

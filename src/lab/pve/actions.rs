@@ -25,6 +25,16 @@ pub struct Cloning {
     finished: Box<Guest>,
 }
 
+impl Guest {
+    pub fn finish_clone(&mut self) {
+        *self = *self.cloning.take().unwrap().finished;
+    }
+
+    pub(super) fn ensure_unlocked(&self) -> Result<(), String> {
+        self.lock.map_or(Ok(()), |lock| Err(format!("VM is locked ({lock})")))
+    }
+}
+
 impl Pve {
     pub fn next_vmid(&self) -> u32 {
         (100..).find(|vmid| !self.guests.contains_key(vmid)).unwrap()
@@ -61,9 +71,7 @@ impl Pve {
         };
         let template =
             self.guests.get(&order.template).filter(|guest| guest.host == order.source).ok_or_else(missing)?.clone();
-        if let Some(lock) = template.lock {
-            return Err(format!("VM is locked ({lock})"));
-        }
+        template.ensure_unlocked()?;
         if self.guests.contains_key(&order.vmid) {
             return Err(format!("VM {} already exists", order.vmid));
         }
@@ -104,18 +112,13 @@ impl Pve {
             busy = true;
             if now < cloning.next_stage {
             } else if guest.name == cloning.finished.name {
-                *guest = (*cloning.finished).clone();
+                guest.finish_clone();
             } else {
                 cloning.next_stage = now + self.stage;
                 (guest.name, guest.memory) = (cloning.finished.name.clone(), cloning.finished.memory);
             }
         }
         busy
-    }
-
-    pub fn finish_clone(&mut self, vmid: u32) {
-        let guest = self.guest(vmid);
-        *guest = *guest.cloning.take().unwrap().finished;
     }
 
     pub(super) fn rebroadcast(&mut self, now: Timestamp) {
@@ -156,10 +159,8 @@ impl Pve {
     /// By id alone, whoever has it.
     pub fn destroy(&mut self, host: &str, vmid: u32) -> Result<Option<Guest>, String> {
         self.can_act(host)?;
-        match self.guests.get(&vmid).filter(|guest| guest.host == host) {
-            Some(Guest { lock: Some(lock), .. }) => Err(format!("VM is locked ({lock})")),
-            Some(_) => Ok(self.guests.remove(&vmid)),
-            None => Ok(None),
-        }
+        let Some(guest) = self.guests.get(&vmid).filter(|guest| guest.host == host) else { return Ok(None) };
+        guest.ensure_unlocked()?;
+        Ok(self.guests.remove(&vmid))
     }
 }

@@ -67,9 +67,7 @@ impl Pve {
             return Err(format!("Configuration file 'nodes/{host}/qemu-server/{vmid}.conf' does not exist"));
         };
         // CAPMOX can get here before its clone is done, and the clone's last stage would undo the change.
-        if let Some(lock) = guest.lock {
-            return Err(format!("VM is locked ({lock})"));
-        }
+        guest.ensure_unlocked()?;
         let kind = match action {
             ["clone"] => {
                 let new = u32::try_from(body["newid"].number()).unwrap();
