@@ -5,14 +5,14 @@ use std::{process::ExitCode, slice, time::Duration};
 use super::{
     args::ProgressArgs,
     hosts::{known_host, set_state, warn_of_blind_spots},
-    output::{exit_code, note, quoted, say},
+    output::{exit_code, note, say},
     plan::describe,
     progress::{self, Ending, Standing},
 };
 use crate::{
     app::{Session, Settings},
     model::{
-        base::ids::HostName,
+        base::{ids::HostName, shell::quoted},
         observed::host_states::HostState,
         plan::fitting::{self, Departure},
         snapshot::Snapshot,

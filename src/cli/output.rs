@@ -51,11 +51,6 @@ pub fn plain(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
 
-/// A word for a command that the user will paste.
-pub fn quoted(word: &str) -> String {
-    shlex::try_quote(&plain(word)).map(String::from).unwrap_or_default()
-}
-
 /// Aligned columns, a line for each row.
 pub fn columns(rows: impl IntoIterator<Item = Vec<String>>) -> Vec<String> {
     let mut table = Table::new();

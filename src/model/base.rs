@@ -4,4 +4,5 @@ pub mod ids;
 pub mod labels;
 pub mod limit_name;
 pub mod selector;
+pub mod shell;
 pub mod units;

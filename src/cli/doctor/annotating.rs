@@ -1,6 +1,6 @@
 //! How to put annotations on a MachineDeployment so that they stay.
 
-use crate::{cli::output::quoted, model::observed::objects::MachineDeployment};
+use crate::model::{base::shell::quoted, observed::objects::MachineDeployment};
 
 pub fn instructions(deployment: &MachineDeployment, annotations: &[(&str, String)]) -> String {
     let cluster = &deployment.cluster;

@@ -3,14 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Findings, Level};
-use crate::{
-    cli::output::quoted,
-    model::{
-        base::labels::Labels,
-        groups::{
-            group::NodeGroup,
-            node_template::{HOSTNAME, REGIONS, ZONES},
-        },
+use crate::model::{
+    base::{labels::Labels, shell::quoted},
+    groups::{
+        group::NodeGroup,
+        node_template::{HOSTNAME, REGIONS, ZONES},
     },
 };
 

@@ -1,16 +1,13 @@
 //! Checks of one group, all read off the model's own limits.
 
 use super::{Findings, Level, kubernetes, memory, node_template};
-use crate::{
-    cli::output::quoted,
-    model::{
-        base::limit_name::LimitName,
-        capacity::evaluation::{Limit, LimitState},
-        groups::{group::NodeGroup, holds::HoldReason},
-        observed::removals::DELETE_MACHINE,
-        snapshot::Snapshot,
-        views::report::Report,
-    },
+use crate::model::{
+    base::{limit_name::LimitName, shell::quoted},
+    capacity::evaluation::{Limit, LimitState},
+    groups::{group::NodeGroup, holds::HoldReason},
+    observed::removals::DELETE_MACHINE,
+    snapshot::Snapshot,
+    views::report::Report,
 };
 
 /// A host that is full, or that the operator has closed or paused, must not fail a pipeline that runs `doctor`.

@@ -4,8 +4,8 @@ use super::{Findings, Level};
 use crate::{
     app::Session,
     capi,
-    cli::output::quoted,
     model::{
+        base::shell::quoted,
         observed::{
             claims::CLAIMS_LEASE,
             host_states::{HOSTS_CONFIG_MAP, HostState},

@@ -6,8 +6,8 @@ use super::{Findings, Level, annotating};
 use crate::model::observed::pool::POOL_HOSTS;
 use crate::{
     capi::Need,
-    cli::output::quoted,
     model::{
+        base::shell::quoted,
         groups::{
             advice::proposed_sizes,
             problems::{Problem, ProblemCode},

@@ -1,15 +1,12 @@
 //! Advice on the memory of a group's hosts: what takes room needlessly, and what nothing guards.
 
 use super::{Findings, Level};
-use crate::{
-    cli::output::quoted,
-    model::{
-        base::{ids::HostName, limit_name::LimitName, units::Bytes},
-        groups::group::NodeGroup,
-        observed::admission::AdmissionRule,
-        snapshot::Snapshot,
-        views::{host::HostMemory, overcommit::suggested_ceiling, report::Report},
-    },
+use crate::model::{
+    base::{ids::HostName, limit_name::LimitName, shell::quoted, units::Bytes},
+    groups::group::NodeGroup,
+    observed::admission::AdmissionRule,
+    snapshot::Snapshot,
+    views::{host::HostMemory, overcommit::suggested_ceiling, report::Report},
 };
 
 /// The share of a host's memory that PVE itself may use before we look for another cause.

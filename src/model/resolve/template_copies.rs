@@ -1,7 +1,12 @@
 //! The `qm` commands that give a host its own copy of a template.
 
+use rangemap::RangeInclusiveSet;
+
 use crate::model::{
-    base::ids::{HostName, TemplateId},
+    base::{
+        ids::{HostName, TemplateId},
+        shell::quoted,
+    },
     observed::{pve::VmConfig, world::World},
 };
 
@@ -13,12 +18,17 @@ const LAST_VMID: u32 = 999_999_999;
 /// Ids that nothing has, and that neither PVE nor CAPMOX will give to a VM.
 pub fn spare_vmids(world: &World) -> impl Iterator<Item = u32> {
     let templates = world.inventory.proxmox_machine_templates.values();
-    let range_ends = templates.filter_map(|template| Some(*template.spec.vmid_range.as_ref()?.end()));
-    let first = range_ends
-        .map(|end| end.saturating_add(1))
-        .fold(FIRST_UNOFFERED_VMID, u32::max);
+    let ranges = templates.filter_map(|template| template.spec.vmid_range.clone());
+    let of_capmox = RangeInclusiveSet::from_iter(ranges.filter(|range| !range.is_empty()));
+    let unoffered = FIRST_UNOFFERED_VMID..=LAST_VMID;
+    let outside_ranges = Vec::from_iter(of_capmox.gaps(&unoffered)).into_iter().flatten();
+    // CAPMOX takes the lowest free id of a range, so the highest are the next best.
+    let inside_ranges = unoffered.rev().filter(move |vmid| of_capmox.contains(vmid));
     let resources = world.pve.resources.get();
-    (first..=LAST_VMID).filter(move |vmid| resources.is_some_and(|resources| !resources.guests.contains_key(vmid)))
+    outside_ranges
+        .chain(inside_ranges)
+        .take_while(move |_| resources.is_some())
+        .filter(move |vmid| resources.is_some_and(|resources| !resources.guests.contains_key(vmid)))
 }
 
 pub struct CopyCommands {
@@ -69,9 +79,4 @@ fn store_in_place_of_a_missing_one<'a>(world: &'a World, config: &VmConfig, host
         .all(|disk| usable().any(|store| store.name == disk.store));
     let roomiest = usable().max_by_key(|store| (!store.shared, store.available));
     roomiest.filter(|_| !has_every_store).map(|store| store.name.as_str())
-}
-
-/// A word for a command that the user will paste.
-fn quoted(word: &str) -> String {
-    shlex::try_quote(word).map(String::from).unwrap_or_default()
 }

@@ -76,6 +76,16 @@ fn a_templates_copy_gets_an_id_that_no_vm_will_and_a_store_that_its_host_has() {
                 "qm migrate 1000501 pv2",
             ),
             (
+                "a vmIDRange that ends at the last id",
+                |w| w.spec("a").vmid_range = Some(2_000_000..=999_999_999),
+                "qm migrate 1000000 pv2",
+            ),
+            (
+                "a vmIDRange of every id",
+                |w| w.spec("a").vmid_range = Some(100..=999_999_999),
+                "qm migrate 999999999 pv2",
+            ),
+            (
                 "another store",
                 |w| w.listed_store("pv2", "local-lvm").name = "tank".into(),
                 "qm migrate 1000000 pv2 --targetstorage tank",

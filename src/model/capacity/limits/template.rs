@@ -41,7 +41,7 @@ fn out_of_reach(pve: &PveReadings, TemplateId { host, vmid }: &TemplateId) -> Op
         if let Some(lock) = &row.lock {
             return Some(Check::block(
                 format!("template {vmid} is locked ({lock})"),
-                "Wait for that task, or run `qm unlock`.",
+                "Wait for that task, or run `qm unlock VMID`.",
             ));
         }
     }
@@ -59,7 +59,7 @@ fn configured(TemplateId { host, vmid }: &TemplateId, config: &VmConfig) -> Chec
     }
     Check::warn(
         format!("VM {vmid} is not a template. PVE copies it in full, with whatever it has become since it was made"),
-        "Convert it with `qm template`.",
+        "Convert it with `qm template VMID`.",
     )
 }
 
