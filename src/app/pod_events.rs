@@ -28,10 +28,21 @@ const MOST_WAITING: usize = 1000;
 const PAUSE: Duration = Duration::from_millis(200);
 /// A pod is not looked at more often.
 const REPEAT_WINDOW: Duration = Duration::from_secs(240);
-const AFTER_A_FAULT: Duration = Duration::from_secs(10);
-const AFTER_A_REFUSAL: Duration = Duration::from_secs(300);
+/// After a pod that could not be told. It is short, as the fault may be that pod's alone, such as a quota on Events.
+const PAUSE_AFTER_A_FAULT: Duration = Duration::from_secs(2);
+const MOST_TRIES: u32 = 3;
+/// Before the watch is tried again. It doubles for as long as the fault lasts, as a missing right does.
+const FIRST_BACK_OFF: Duration = Duration::from_secs(2);
+const LONGEST_BACK_OFF: Duration = Duration::from_secs(300);
+/// A watch that has lasted this long had no lasting fault.
+const RECOVERED: Duration = Duration::from_secs(60);
 /// A replica that has not been called for this long is a standby.
 const LONGEST_SCAN: Duration = Duration::from_secs(120);
+
+struct Waiting {
+    pod: ObjectKey,
+    tries: u32,
+}
 
 pub fn start(session: &mut Session) {
     let (sender, receiver) = mpsc::channel(MOST_WAITING);
@@ -44,9 +55,9 @@ pub fn start(session: &mut Session) {
     } = session;
     tasks.spawn(
         "pods' Events",
-        follow(api.clone(), workload.clone(), cache.clone(), sender),
+        follow(api.clone(), workload.clone(), cache.clone(), sender.clone()),
     );
-    tasks.spawn("pods' Events", answer(api.clone(), cache.clone(), receiver));
+    tasks.spawn("pods' Events", answer(api.clone(), cache.clone(), receiver, sender));
 }
 
 async fn until_called(cache: &Cache) {
@@ -61,34 +72,51 @@ async fn until_called(cache: &Cache) {
     let _ = cache.snapshots().wait_for(is_called).await;
 }
 
-async fn back_off(error: ApiError) {
-    tracing::debug!("cannot tell pending pods of their limits: {error}");
-    let is_refused = matches!(error, ApiError::Forbidden(_));
-    time::sleep(if is_refused { AFTER_A_REFUSAL } else { AFTER_A_FAULT }).await;
-}
-
-async fn follow(api: Arc<Api>, workload: Arc<Connection>, cache: Arc<Cache>, waiting: mpsc::Sender<ObjectKey>) {
+async fn follow(api: Arc<Api>, workload: Arc<Connection>, cache: Arc<Cache>, waiting: mpsc::Sender<Waiting>) {
     let queued_at = Mutex::new(HashMap::new());
     let enqueue = |pod: ObjectKey| {
         let mut queued_at = queued_at.lock();
         queued_at.retain(|_, at: &mut Instant| at.elapsed() < REPEAT_WINDOW);
-        if !queued_at.contains_key(&pod) && waiting.try_send(pod.clone()).is_ok() {
+        if !queued_at.contains_key(&pod)
+            && waiting
+                .try_send(Waiting {
+                    pod: pod.clone(),
+                    tries: 0,
+                })
+                .is_ok()
+        {
             queued_at.insert(pod, Instant::now());
         }
     };
+    let mut back_off = FIRST_BACK_OFF;
     loop {
         until_called(&cache).await;
+        let began = Instant::now();
         let Err(error) = api.follow_blocked_pods(&workload, &enqueue).await;
-        back_off(error).await;
+        tracing::debug!("cannot watch for pending pods: {error}");
+        let had_recovered = began.elapsed() > RECOVERED;
+        if had_recovered {
+            back_off = FIRST_BACK_OFF;
+        }
+        time::sleep(back_off).await;
+        back_off = (back_off * 2).min(LONGEST_BACK_OFF);
     }
 }
 
-async fn answer(api: Arc<Api>, cache: Arc<Cache>, mut waiting: mpsc::Receiver<ObjectKey>) {
-    while let Some(pod) = waiting.recv().await {
+async fn answer(api: Arc<Api>, cache: Arc<Cache>, mut waiting: mpsc::Receiver<Waiting>, again: mpsc::Sender<Waiting>) {
+    while let Some(Waiting { pod, tries }) = waiting.recv().await {
         until_called(&cache).await;
         match tell(&api, &cache, &pod).await {
             Ok(()) | Err(ApiError::NotFound(_)) => time::sleep(PAUSE).await,
-            Err(error) => back_off(error).await,
+            Err(error) => {
+                tracing::debug!("cannot tell a pending pod of its limits: {error}");
+                let tries = tries + 1;
+                if tries < MOST_TRIES {
+                    // If the line is full, it is passed over like any other.
+                    let _ = again.try_send(Waiting { pod, tries });
+                }
+                time::sleep(PAUSE_AFTER_A_FAULT).await;
+            }
         }
     }
 }

@@ -66,6 +66,19 @@ async fn a_pod_at_the_maximum_gets_one_event_however_often_that_is_said() {
 }
 
 #[tokio::test]
+async fn a_brief_refusal_costs_no_pod_its_event_and_a_lasting_one_costs_only_that_pod() {
+    let lab = full_lab().await;
+    lab.proxy.once("/api/v1/events", Fault::Answer(403));
+    lab.proxy.once("/pods/unlucky", Fault::Answer(403));
+    lab.proxy.always("/pods/hidden", 403);
+    block(&lab, "hidden").await;
+    block(&lab, "unlucky").await;
+    let provider = serve(&lab, &[]).await;
+    scan_until(&provider, "a pod is told", async || !told(&lab).await.is_empty()).await;
+    assert_eq!(told(&lab).await[0]["involvedObject"]["name"], "unlucky");
+}
+
+#[tokio::test]
 async fn without_the_right_it_says_nothing_and_status_says_when_it_was_last_called() {
     let lab = full_lab().await;
     lab.proxy.always("/api/v1/events", 403);
