@@ -97,6 +97,8 @@ pub struct Guest {
     pub container: bool,
     pub template: bool,
     pub started: Option<Timestamp>,
+    /// It has been told to stop, and runs until the next tick.
+    pub stopping: bool,
     pub lock: Option<&'static str>,
     pub memory: u64,
     pub cores: u64,

@@ -127,6 +127,7 @@ fn vm(vm: Fields<'_>) -> ProxmoxMachine {
         provisioned: vm.flag("status.ready") || vm.flag("status.initialization.provisioned"),
         failure: failure_fields(vm).or_else(|| ended.then(|| classify("", &message()))),
         error: has_error.then(|| classify("", &message()).message),
+        deleting_since: vm.time("metadata.deletionTimestamp"),
         ..ProxmoxMachine::default()
     }
 }

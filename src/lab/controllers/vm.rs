@@ -47,7 +47,7 @@ pub fn reconcile(lab: &mut Controllers, view: &View, pve: &mut Pve, writes: &mut
     let mut placed: Vec<String> = workers.filter_map(|vm| Some(location(vm)?.0.to_owned())).collect();
     for vm in view.all(PLURAL) {
         let result = match location(vm) {
-            _ if vm.is_deleting() => delete(lab, vm, pve),
+            _ if vm.is_deleting() => delete(lab, vm, view, pve),
             _ if is_provisioned(vm) || has_failed(vm) || lab.vms_stopped => continue,
             None if view.flavour == Flavour::Cappx => create_from_image(vm, view, pve),
             None => clone(lab, vm, view, pve, &mut placed),
@@ -60,11 +60,19 @@ pub fn reconcile(lab: &mut Controllers, view: &View, pve: &mut Pve, writes: &mut
     }
 }
 
-fn delete(lab: &mut Controllers, vm: &Value, pve: &mut Pve) -> Result<Vec<Write>, Trouble> {
+fn delete(lab: &mut Controllers, vm: &Value, view: &View, pve: &mut Pve) -> Result<Vec<Write>, Trouble> {
     if let Some((host, vmid)) = location(vm) {
-        let destroyed = match pve.destroy(host, vmid) {
+        // Like CAPMOX, it does not wait for the stop.
+        let destroyed = match pve.begin_stop(host, vmid).and_then(|()| pve.destroy(host, vmid)) {
             Ok(destroyed) => destroyed,
             Err(why) if why.contains("protection") => return Err(Trouble::Retry("DeletionFailed", why)),
+            Err(why) if why.contains("is running") => {
+                return Ok(vec![Write::status(
+                    PLURAL,
+                    vm.name(),
+                    condition(view, "DeletionFailed", ""),
+                )]);
+            }
             // A lock or an outage passes, so it is no refusal.
             Err(_) => return Ok(Vec::new()),
         };

@@ -133,10 +133,13 @@ impl Pve {
         Ok(())
     }
 
-    /// Moves each clone on by at most one stage. Says whether any is still under way.
+    /// Ends each stop, and moves each clone on by at most one stage. Says whether any clone is still under way.
     pub fn tick(&mut self, now: Timestamp) -> bool {
         let mut busy = false;
         for guest in self.guests.values_mut() {
+            if std::mem::take(&mut guest.stopping) {
+                guest.started = None;
+            }
             let Some(cloning) = &mut guest.cloning else { continue };
             busy = true;
             if now < cloning.next_stage {
@@ -204,6 +207,16 @@ impl Pve {
         Ok(())
     }
 
+    /// The call returns before the VM has stopped.
+    pub fn begin_stop(&mut self, host: &str, vmid: u32) -> Result<(), String> {
+        self.can_act(host)?;
+        if let Some(guest) = self.guests.get_mut(&vmid).filter(|guest| guest.host == host) {
+            guest.ensure_unlocked()?;
+            guest.stopping = guest.started.is_some();
+        }
+        Ok(())
+    }
+
     /// By id alone, whoever has it.
     pub fn destroy(&mut self, host: &str, vmid: u32) -> Result<Option<Guest>, String> {
         self.can_act(host)?;
@@ -213,6 +226,9 @@ impl Pve {
         guest.ensure_unlocked()?;
         if guest.count("protection") == Some(1) {
             return Err(format!("can't remove VM {vmid} - protection mode enabled"));
+        }
+        if guest.started.is_some() {
+            return Err(format!("VM {vmid} is running - destroy failed"));
         }
         Ok(self.guests.remove(&vmid))
     }

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::{Failure, Guest, Pve};
+use super::{Failure, Guest, Host, Pve};
 use crate::lab::{MIB, kube::store::merge};
 
 impl Pve {
@@ -40,7 +40,9 @@ impl Pve {
             ["cluster", "ha", "status", "current"] => {
                 self.require("/", "Sys.Audit")?;
                 let mode = |maintenance| if maintenance { "maintenance mode" } else { "idle" };
-                self.hosts.iter().map(|(name, host)| json!({"type": "lrm", "node": name, "status": format!("{name} ({}, now)", mode(host.maintenance))})).collect()
+                let quorum = json!({"type": "quorum", "id": "quorum", "node": entry, "status": "OK", "quorate": u8::from(self.is_quorate())});
+                let manager = |(name, host): (&String, &Host)| json!({"type": "lrm", "id": format!("lrm:{name}"), "node": name, "status": format!("{name} ({}, now)", mode(host.maintenance))});
+                [quorum].into_iter().chain(self.hosts.iter().map(manager)).collect()
             }
             ["nodes", host, ..] if !self.hosts.contains_key(*host) => {
                 return Err((500, format!("hostname lookup '{host}' failed")));

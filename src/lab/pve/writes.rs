@@ -109,10 +109,7 @@ impl Pve {
                 ("resize", self.resize(vmid, body["disk"].text(), size)?)
             }
             ["status", "start"] => ("qmstart", self.start(vmid, now)),
-            ["status", "stop"] => {
-                self.guest(vmid).started = None;
-                ("qmstop", Ok(()))
-            }
+            ["status", "stop"] => ("qmstop", self.begin_stop(host, vmid)),
             [] => ("qmdestroy", self.destroy(host, vmid).map(|_| Ok(()))?),
             _ => return Err("not simulated".to_owned()),
         };
@@ -135,6 +132,21 @@ mod tests {
         while pve.tick(now) {}
         configure(&mut pve).unwrap();
         assert_eq!(pve.guests[&200].memory, 2 * GIB);
+    }
+
+    #[test]
+    fn a_vm_cannot_be_destroyed_until_its_stop_is_done() {
+        let (mut pve, now) = (Pve::reference(), Timestamp::UNIX_EPOCH);
+        pve.guests.insert(200, Guest::running("worker", "pv1-1", GIB));
+        let call = |pve: &mut Pve, action: &[&str]| pve.act_on_vm("pv1-1", 200, action, &json!({}), now);
+        call(&mut pve, &["status", "stop"]).unwrap();
+        assert_eq!(
+            call(&mut pve, &[]),
+            Err("VM 200 is running - destroy failed".to_owned())
+        );
+        pve.tick(now);
+        call(&mut pve, &[]).unwrap();
+        assert!(!pve.guests.contains_key(&200));
     }
 
     #[test]

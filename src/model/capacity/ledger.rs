@@ -118,7 +118,7 @@ impl Ledger {
                 return;
             }
             ledger.charge(arrival, admission, world);
-            ledger.note_release(arrival);
+            ledger.note_release(arrival, world);
             ledger.note_worker(arrival, world.policy.every_cluster);
             ledger.note_bridges(arrival);
             unplaced.extend(Unplaced::of(arrival));
@@ -136,10 +136,10 @@ impl Ledger {
         self.hosts.entry(host.clone()).or_default()
     }
 
-    fn note_release(&mut self, arrival: &Arrival<'_>) {
+    fn note_release(&mut self, arrival: &Arrival<'_>, world: &World) {
         let Some(machine) = arrival.proxmox_machine else { return };
         // While its VM cannot be destroyed the id stays taken, so nobody else can be given it.
-        let deletion_is_stuck = machine.error.is_some() && arrival.listed.is_some();
+        let deletion_is_stuck = world.deletion_is_failing(machine) && arrival.listed.is_some();
         if machine.meta.deleting
             && !deletion_is_stuck
             && let (Some(host), Some(vmid)) = (&machine.host, machine.vmid)

@@ -30,7 +30,7 @@ pub fn of_group(
 ) -> Vec<Problem> {
     let staying = || members.iter().filter(|member| !member.is_being_removed());
     let mut problems = Vec::from_iter(staying().filter_map(failed));
-    problems.extend(provider_errors(members));
+    problems.extend(provider_errors(members, world));
 
     let (stopped, booted): (Vec<_>, Vec<_>) = staying()
         .filter_map(provisioned_and_unjoined)
@@ -60,9 +60,9 @@ fn failed(member: &Member) -> Option<Problem> {
     ))
 }
 
-/// What `machine-failed` does not show: errors that the provider retries, and any on a Machine that has joined or is
-/// being deleted. Each text is shown once, however many Machines have it.
-fn provider_errors(members: &[Member]) -> Vec<Problem> {
+/// What `machine-failed` does not show: errors that the provider retries, and any on a Machine that has joined or
+/// cannot be deleted. Each text is shown once, however many Machines have it.
+fn provider_errors(members: &[Member], world: &World) -> Vec<Problem> {
     let mut seen: Vec<&str> = Vec::new();
     let mut problems = Vec::new();
     for member in members {
@@ -72,10 +72,12 @@ fn provider_errors(members: &[Member]) -> Vec<Problem> {
         let is_shown_as_failed = member.failure.is_some() && !member.is_being_removed();
         // A failure is old news once its Machine is being removed for it.
         let is_dealt_with = member.is_being_removed() && !machine.meta.deleting;
+        let may_yet_be_deleted = machine.meta.deleting && !world.deletion_is_failing(machine);
         let failure = machine.failure.as_ref().filter(|_| !machine.meta.deleting);
         if let Some(error) = machine.error.as_ref().or(failure.map(|failure| &failure.message))
             && !is_shown_as_failed
             && !is_dealt_with
+            && !may_yet_be_deleted
             && !seen.contains(&error.as_str())
         {
             seen.push(error);

@@ -32,6 +32,8 @@ pub struct ProxmoxMachine {
     pub failure: Option<Failure>,
     /// The provider reports an error, and retries.
     pub error: Option<String>,
+    /// Its `deletionTimestamp`, by its API server's clock.
+    pub deleting_since: Option<Timestamp>,
 }
 
 impl ProxmoxMachine {

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 
 use super::{
     clocks::ApiClocks,
+    infrastructure::ProxmoxMachine,
     inventory::{Inventory, Object},
     moves::Surveyed,
     node::Node,
@@ -15,6 +16,9 @@ use super::{
     pve::PveReadings,
 };
 use crate::model::base::ids::{Claimant, ObjectKey, Uid};
+
+/// Ample for PVE to stop a VM, and for CAPMOX to try again.
+const DELETION_PATIENCE: Duration = Duration::from_secs(60);
 
 /// What is known of Kubernetes and PVE at one moment, and what the operator has set.
 ///
@@ -98,6 +102,15 @@ impl World {
     /// How old a Node is, at least.
     pub fn age_of_node(&self, node: &Node) -> Duration {
         self.api_clocks.workload.age(self.now, node.meta.created)
+    }
+
+    /// Whether its provider reports an error, and has been deleting it for too long.
+    ///
+    /// The error alone says nothing. CAPMOX asks PVE to destroy a VM without waiting for it to stop, and PVE refuses.
+    /// So almost every deletion has an error until it ends.
+    pub fn deletion_is_failing(&self, machine: &ProxmoxMachine) -> bool {
+        let is_overdue = |since| self.api_clocks.management.age(self.now, since) >= DELETION_PATIENCE;
+        machine.error.is_some() && machine.deleting_since.is_some_and(is_overdue)
     }
 
     /// Adds a Kubernetes object, or replaces the one of its kind and name.

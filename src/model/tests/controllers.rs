@@ -190,6 +190,12 @@ fn vms_that_do_not_become_nodes_are_named() {
     fn report(world: &mut World) {
         world.proxmox_machine("a-1").error = Some("qmstart: no bridge".into());
     }
+    fn report_deletion(world: &mut World, seconds: u64) {
+        report(world);
+        world.machine("a-1").meta.deleting = true;
+        world.proxmox_machine("a-1").meta.deleting = true;
+        world.proxmox_machine("a-1").deleting_since = Some(ago(seconds));
+    }
     check(
         &World::with_machines(&[Running]),
         |world| Vec::<ProblemCode>::from_iter(world.snapshot().problems().map(|(_, problem)| problem.code)),
@@ -258,12 +264,13 @@ fn vms_that_do_not_become_nodes_are_named() {
                 vec![ProviderError],
             ),
             (
-                "on one that is being deleted",
-                |w| {
-                    report(w);
-                    w.machine("a-1").meta.deleting = true;
-                    w.proxmox_machine("a-1").meta.deleting = true
-                },
+                "on one whose deletion has just begun",
+                |w| report_deletion(w, 59),
+                vec![],
+            ),
+            (
+                "on one that cannot be deleted",
+                |w| report_deletion(w, 60),
                 vec![ProviderError],
             ),
             (

@@ -280,6 +280,7 @@ fn vmids_addresses_and_clones_are_wanted_until_they_are_had() {
 fn a_vmid_is_in_release_while_its_deletion_gets_on() {
     let mut start = World::with_machines(&[Running]);
     start.proxmox_machine("a-1").meta.deleting = true;
+    start.proxmox_machine("a-1").deleting_since = Some(ago(60));
     check(
         &start,
         |world| charges(world, "pv1").releasing,
@@ -289,6 +290,14 @@ fn a_vmid_is_in_release_while_its_deletion_gets_on() {
                 "PVE will not destroy it",
                 |w| w.proxmox_machine("a-1").error = Some("locked".into()),
                 None,
+            ),
+            (
+                "the first try met a VM that was still stopping",
+                |w| {
+                    w.proxmox_machine("a-1").error = Some("DeletionFailed".into());
+                    w.proxmox_machine("a-1").deleting_since = Some(ago(59));
+                },
+                Some(1001),
             ),
             (
                 "gone, despite an error",
