@@ -24,7 +24,7 @@ pub mod pve;
 #[cfg(test)]
 mod refusals;
 
-pub use harness::{Lab, Options};
+pub use harness::{Lab, Options, PveAccess};
 
 pub use crate::grpc::proto;
 

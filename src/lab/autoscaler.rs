@@ -105,6 +105,10 @@ impl Lab {
         for number in 0..count {
             self.add_pod(&format!("pod-{number}"), 900, None).await;
         }
+        self.expect_pending_pods(count).await;
+    }
+
+    pub async fn expect_pending_pods(&self, count: usize) {
         let is_stuck = |pod: &&Value| pod["status"]["conditions"][0]["reason"] == "Unschedulable";
         until("the pods are pending", async || {
             self.kube.list("pods").await.iter().filter(is_stuck).count() == count

@@ -23,12 +23,21 @@ use super::{
     kube::{ADMIN_TOKEN, Embedded, Flavour, Kube, Object, Real, Write, proxy::Proxy},
     manifests::{CLUSTER, DEPLOYMENT_LABEL, GroupSpec},
     neighbours::copy_for,
-    pve::{Endpoint, Pve},
+    pve::{Endpoint, Pve, TOKEN_ID, TOKEN_SECRET},
     until,
 };
 
 /// The stand-ins also look this often without being woken, for timers and for changes to PVE.
 const IDLE_PASS: Duration = Duration::from_millis(400);
+
+/// The way to a PVE. It has no `Debug`, as it holds a secret.
+#[derive(Clone)]
+pub struct PveAccess {
+    pub url: String,
+    pub token: String,
+    pub secret: String,
+    pub ca_pem: String,
+}
 
 pub struct Options {
     pub flavour: Flavour,
@@ -46,6 +55,8 @@ pub struct Options {
     pub real: bool,
     /// A real server for this lab alone, prepared by the caller.
     pub server: Option<Real>,
+    /// A PVE to use in place of the simulated one, whose guests the caller then keeps in step with it.
+    pub outside_pve: Option<PveAccess>,
 }
 
 impl Default for Options {
@@ -64,6 +75,7 @@ impl Default for Options {
             neighbours: Vec::new(),
             real: env::var("LAB_API").is_ok_and(|api| api == "real"),
             server: None,
+            outside_pve: None,
         }
     }
 }
@@ -93,6 +105,9 @@ pub struct Lab {
     pub kube: Kube,
     pub proxy: Proxy,
     pub endpoints: BTreeMap<String, Endpoint>,
+    /// To the first of those endpoints, or to the outside PVE.
+    pub pve_access: PveAccess,
+    pub(super) pve_urls: Vec<String>,
     embedded: Option<Embedded>,
     real: Option<Real>,
     reusable: bool,
@@ -140,6 +155,16 @@ impl Lab {
             let endpoint = Endpoint::start(pve.clone(), &host, authority.issue(&["127.0.0.1", &host])).await;
             endpoints.insert(host, endpoint);
         }
+        let pve_urls = match &options.outside_pve {
+            Some(outside) => vec![outside.url.clone()],
+            None => endpoints.values().map(|endpoint| endpoint.url.clone()).collect(),
+        };
+        let pve_access = options.outside_pve.unwrap_or_else(|| PveAccess {
+            url: pve_urls[0].clone(),
+            token: TOKEN_ID.to_owned(),
+            secret: TOKEN_SECRET.to_owned(),
+            ca_pem: authority.pem.clone(),
+        });
         let real_managers = options.controllers.real_managers;
         let shared = Arc::new(Shared {
             pve,
@@ -155,6 +180,8 @@ impl Lab {
             kube,
             proxy,
             endpoints,
+            pve_access,
+            pve_urls,
             embedded,
             real,
             reusable,
@@ -162,7 +189,7 @@ impl Lab {
             tasks: JoinSet::new(),
             dir,
         };
-        lab.write("pve-ca.pem", &authority.pem);
+        lab.write("pve-ca.pem", &lab.pve_access.ca_pem);
         lab.write("kubeconfig", &Kube::kubeconfig(&lab.proxy.url, "provider"));
         lab.write("admin-kubeconfig", &Kube::kubeconfig(&lab.kube.url, ADMIN_TOKEN));
 

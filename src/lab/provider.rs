@@ -17,7 +17,6 @@ use super::{
     kube::{Object, http_client},
     manifests::CLUSTER,
     process::print_tail,
-    pve::{TOKEN_ID, TOKEN_SECRET},
     until,
 };
 
@@ -28,12 +27,9 @@ impl Lab {
             ("PVE_AUTOSCALER_CLUSTER_NAME", CLUSTER.to_owned()),
             ("KUBECONFIG", self.path("kubeconfig")),
             ("PVE_AUTOSCALER_PVE_CA_FILE", self.path("pve-ca.pem")),
-            (
-                "PROXMOX_URL",
-                Vec::from_iter(self.endpoints.values().map(|endpoint| endpoint.url.as_str())).join(","),
-            ),
-            ("PROXMOX_TOKEN", TOKEN_ID.to_owned()),
-            ("PROXMOX_SECRET", TOKEN_SECRET.to_owned()),
+            ("PROXMOX_URL", self.pve_urls.join(",")),
+            ("PROXMOX_TOKEN", self.pve_access.token.clone()),
+            ("PROXMOX_SECRET", self.pve_access.secret.clone()),
         ]
     }
 

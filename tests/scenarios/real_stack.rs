@@ -6,7 +6,7 @@
 mod advice;
 mod cluster_class;
 mod drains;
-mod managers;
+pub mod managers;
 mod pools;
 mod stand_ins;
 mod webhooks;
@@ -34,7 +34,7 @@ async fn cluster_with(mut options: Options) -> (Lab, Managers) {
     (lab, managers)
 }
 
-async fn expect_control_plane(lab: &Lab) {
+pub async fn expect_control_plane(lab: &Lab) {
     until("the control plane has joined", async || {
         lab.kube.get("machines", "lab1-control-plane").await.unwrap()["status"]["nodeRef"].is_object()
     })
@@ -50,7 +50,7 @@ async fn kubectl(lab: &Lab, args: &[&str]) -> String {
     .await
 }
 
-async fn apply(lab: &Lab, manifest: &str) {
+pub async fn apply(lab: &Lab, manifest: &str) {
     kubectl(lab, &["apply", "--filename", &lab.write("manifest.yaml", manifest)]).await;
 }
 

@@ -9,7 +9,6 @@ use pve_autoscaler::lab::{
     autoscaler::Autoscaler,
     certs::Authority,
     kube::{Kube, Real},
-    pve::{TOKEN_ID, TOKEN_SECRET},
 };
 
 use crate::support::*;
@@ -52,7 +51,8 @@ fn secret(lab: &Lab, name: &str, authority: &Authority) -> Value {
         let leaf = authority.issue(&["127.0.0.1"]);
         json!({"tls.crt": leaf.cert, "tls.key": leaf.key, "ca.crt": authority.pem})
     } else {
-        json!({"url": lab.endpoints["pv1-1"].url, "token": TOKEN_ID, "secret": TOKEN_SECRET, "root_ca": read("pve-ca.pem")})
+        let pve = &lab.pve_access;
+        json!({"url": pve.url, "token": pve.token, "secret": pve.secret, "root_ca": pve.ca_pem})
     }
 }
 

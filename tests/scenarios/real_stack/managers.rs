@@ -6,11 +6,11 @@ use std::{
 };
 
 use pve_autoscaler::lab::{
+    PveAccess,
     certs::Authority,
     kube::Real,
     manifests::{CLUSTER, CLUSTER_LABEL},
     process::{Process, free_port, supplied},
-    pve::{TOKEN_ID, TOKEN_SECRET},
 };
 use tokio::sync::{Mutex, MutexGuard};
 
@@ -38,10 +38,20 @@ pub struct Managers {
 impl Managers {
     /// Returns a lab with no cluster yet, once the webhooks judge every write.
     pub async fn start() -> (Lab, Self) {
+        Self::start_on(None, None).await
+    }
+
+    /// The same on an outside PVE, with one token for the provider and one for CAPMOX.
+    pub async fn start_on(reader: Option<PveAccess>, writer: Option<&PveAccess>) -> (Lab, Self) {
         let port = CAPMOX_PORT_IN_USE.lock().await;
         let server = Real::start(Flavour::Current).await;
         server.install(all_definitions()).await;
-        let lab = lab_with(|options| (options.server, options.controllers.real_managers) = (Some(server), true)).await;
+        let lab = lab_with(|options| {
+            options.server = Some(server);
+            options.controllers.real_managers = true;
+            options.outside_pve = reader;
+        })
+        .await;
         create_secrets(&lab, CLUSTER).await;
 
         let authority = Authority::new("webhooks");
@@ -49,7 +59,11 @@ impl Managers {
         lab.write(&format!("{CERTIFICATES}/tls.crt"), &leaf.cert);
         lab.write(&format!("{CERTIFICATES}/tls.key"), &leaf.key);
         let capi_port = free_port();
-        let processes = [capi(&lab, capi_port), capmox(&lab), controller_manager(&lab)];
+        let processes = [
+            capi(&lab, capi_port),
+            capmox(&lab, writer.unwrap_or(&lab.pve_access)),
+            controller_manager(&lab),
+        ];
 
         for (project, crds, port) in [("capi", "CAPI_CRDS", capi_port), ("capmox", "CAPMOX_CRDS", CAPMOX_PORT)] {
             let manifests = source_tree(crds).join("config/webhook/manifests.yaml");
@@ -124,16 +138,18 @@ fn capi(lab: &Lab, webhook_port: u16) -> Process {
     spawn(lab, &supplied("CAPI_BIN"), &flags, &[])
 }
 
-fn capmox(lab: &Lab) -> Process {
+fn capmox(lab: &Lab, pve: &PveAccess) -> Process {
     let flags = [
         "--diagnostics-address=0",
         "--health-probe-bind-address=0",
+        "--proxmox-insecure=false",
+        &format!("--proxmox-root-cert-file={}", lab.path("pve-ca.pem")),
         "--feature-gates=ClusterTopology=true",
     ];
     let env = [
-        ("PROXMOX_URL", &*lab.endpoints["pv1-1"].url),
-        ("PROXMOX_TOKEN", TOKEN_ID),
-        ("PROXMOX_SECRET", TOKEN_SECRET),
+        ("PROXMOX_URL", &*pve.url),
+        ("PROXMOX_TOKEN", &pve.token),
+        ("PROXMOX_SECRET", &pve.secret),
         ("TMPDIR", &lab.path("")),
     ];
     spawn(lab, &supplied("CAPMOX_BIN"), &flags, &env)
