@@ -5,6 +5,7 @@
 #![cfg(feature = "lab")]
 #![allow(clippy::unwrap_used, clippy::panic, reason = "the helpers of tests are tests too")]
 
+mod acceptance;
 mod chart;
 mod commands;
 mod controllers;
