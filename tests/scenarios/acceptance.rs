@@ -2,6 +2,8 @@
 //!
 //! Each part needs a variable of its own, so none does more than it was asked to.
 
+mod advice;
 mod outside;
 mod reading;
+mod scaling;
 mod shapes;
