@@ -1,7 +1,9 @@
 //! PVE's loosely typed JSON: numbers as strings or floats, booleans in four spellings.
 
+use std::{borrow::Cow, collections::BTreeMap};
+
 use serde::Deserialize;
-use serde_json::{Map, Value, value::RawValue};
+use serde_json::{Number, Value, value::RawValue};
 
 use crate::model::{
     base::{ids::HostName, units::Bytes},
@@ -20,9 +22,13 @@ struct Reply<T> {
     data: T,
 }
 
-/// One JSON object of a reply.
-#[derive(Deserialize)]
-pub struct Row(pub Map<String, Value>);
+/// One JSON object of a reply. Most of a row's fields are of no use to us, so each is decoded only when asked for.
+#[derive(Default, Deserialize)]
+pub struct Row<'a>(#[serde(borrow)] BTreeMap<Text<'a>, &'a RawValue>);
+
+/// A string that is copied only if it has an escape in it.
+#[derive(Deserialize, PartialEq, Eq, PartialOrd, Ord)]
+struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 
 fn decode<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T, PveError> {
     // serde's message can quote the reply.
@@ -30,12 +36,12 @@ fn decode<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T, PveError> {
         .map_err(|error| unreadable(format_args!("not the JSON expected, at column {}", error.column())))
 }
 
-pub fn object(body: &str) -> Result<Row, PveError> {
+pub fn object(body: &str) -> Result<Row<'_>, PveError> {
     decode(body).map(|reply: Reply<Row>| reply.data)
 }
 
 /// Decodes a list one row at a time, so that a large one is never held as a tree.
-pub fn rows(body: &str) -> Result<impl Iterator<Item = Result<Row, PveError>>, PveError> {
+pub fn rows(body: &str) -> Result<impl Iterator<Item = Result<Row<'_>, PveError>>, PveError> {
     decode(body).map(|reply: Reply<Vec<&RawValue>>| reply.data.into_iter().map(|row| decode(row.get())))
 }
 
@@ -49,7 +55,7 @@ pub fn number(value: &Value) -> Option<u64> {
     })
 }
 
-pub fn truth(value: &Value) -> Option<bool> {
+fn truth(value: &Value) -> Option<bool> {
     match value {
         Value::Bool(flag) => Some(*flag),
         Value::String(text) if text.is_empty() => Some(false),
@@ -57,12 +63,34 @@ pub fn truth(value: &Value) -> Option<bool> {
     }
 }
 
-impl Row {
+impl<'a> Row<'a> {
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().map(|Text(key)| &**key)
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.raw(key).is_some()
+    }
+
+    fn raw(&self, key: &str) -> Option<&'a str> {
+        // Among a dozen keys this is quicker than the map's own search, as most differ in length.
+        let (_, value) = self.0.iter().find(|(Text(name), _)| name == key)?;
+        Some(value.get())
+    }
+
+    /// `None` if the field is missing, or is not a `T`.
+    pub fn get<T: Deserialize<'a>>(&self, key: &str) -> Option<T> {
+        serde_json::from_str(self.raw(key)?).ok()
+    }
+
     fn optional<T>(&self, key: &str, convert: impl Fn(&Value) -> Option<T>) -> Result<Option<T>, PveError> {
-        let value = self.0.get(key).filter(|value| !value.is_null());
+        let Some(raw) = self.raw(key).filter(|raw| *raw != "null") else {
+            return Ok(None);
+        };
+        let value = serde_json::from_str(raw).ok().and_then(|value| convert(&value));
         value
-            .map(|value| convert(value).ok_or_else(|| unreadable(format_args!("`{key}` has an unexpected value"))))
-            .transpose()
+            .map(Some)
+            .ok_or_else(|| unreadable(format_args!("`{key}` has an unexpected value")))
     }
 
     pub fn size(&self, key: &str) -> Result<Option<Bytes>, PveError> {
@@ -78,24 +106,28 @@ impl Row {
     }
 
     /// Perl writes a name made of digits as a number.
-    pub fn text(&self, key: &str) -> Option<String> {
-        match self.0.get(key)? {
-            Value::String(text) => Some(text.clone()).filter(|text| !text.trim().is_empty()),
-            Value::Number(number) => Some(number.to_string()),
-            _ => None,
+    pub fn str(&self, key: &str) -> Option<Cow<'a, str>> {
+        let raw = self.raw(key)?;
+        match serde_json::from_str(raw) {
+            Ok(Text(text)) => Some(text).filter(|text| !text.trim().is_empty()),
+            Err(_) => Some(raw.parse::<Number>().ok()?.to_string().into()),
         }
     }
 
+    pub fn text(&self, key: &str) -> Option<String> {
+        self.str(key).map(Cow::into_owned)
+    }
+
     pub fn host(&self) -> Option<HostName> {
-        self.text("node").as_deref().map(HostName::from)
+        self.str("node").as_deref().map(HostName::from)
     }
 
     pub fn is(&self, key: &str, expected: &str) -> bool {
-        self.0.get(key).is_some_and(|value| value == expected)
+        self.get(key).is_some_and(|Text(text)| text == expected)
     }
 
     pub fn words(&self, key: &str) -> Vec<String> {
-        let text = self.text(key).unwrap_or_default();
+        let text = self.str(key).unwrap_or_default();
         text.split([';', ',', ' '])
             .filter(|word| !word.is_empty())
             .map(String::from)
@@ -107,7 +139,7 @@ impl Row {
     }
 
     pub fn child(&self, key: &str) -> Self {
-        Self(self.0.get(key).and_then(Value::as_object).cloned().unwrap_or_default())
+        self.get(key).unwrap_or_default()
     }
 
     /// Reads a field without which the row means nothing.

@@ -10,7 +10,7 @@ use crate::{
             pve::{ClusterHost, GuestRow, MappedDevice, PciAddress, PciMappings, PveError, Quorum, Resources, Store},
         },
     },
-    pve::values::{Row, object, property, rows, truth, unreadable},
+    pve::values::{Row, object, property, rows, unreadable},
 };
 
 /// PVE looks at these whatever its ACL says. PVE 7 does not look at `/sdn`, so that counts only if the ACL names it.
@@ -24,7 +24,7 @@ pub fn resources(body: &str) -> Result<Resources, PveError> {
     for row in rows(body)? {
         let row = row?;
         let Some(host) = row.host() else { continue };
-        match row.text("type").as_deref() {
+        match row.str("type").as_deref() {
             Some("node") => drop(resources.hosts.insert(host, member(&row)?)),
             Some("storage") => stores.entry(host).or_default().push(store(&row)?),
             Some("sdn" | "network") => zones.entry(host).or_default().extend(zone(&row)),
@@ -121,8 +121,8 @@ pub fn pci_mappings(body: &str) -> Result<PciMappings, PveError> {
         })
     };
     let mapping = |row: Row| {
-        let entries = row.0.get("map").and_then(|map| map.as_array()).into_iter().flatten();
-        Some((row.text("id")?, entries.map(device).collect::<Option<_>>()?))
+        let entries: Vec<serde_json::Value> = row.get("map").unwrap_or_default();
+        Some((row.text("id")?, entries.iter().map(device).collect::<Option<_>>()?))
     };
     let mappings = rows(body)?.map(|row| mapping(row?).ok_or_else(|| unreadable("a PCI mapping makes no sense")));
     mappings.collect()
@@ -163,16 +163,13 @@ pub fn hosts_in_maintenance(body: &str) -> Result<BTreeSet<HostName>, PveError> 
 /// `/access/permissions` and `/access/acl`.
 pub fn privileges(permissions: &str, acl: &str) -> Result<Privileges, PveError> {
     let paths = object(permissions)?;
-    let of_path = |path: &String| {
-        let granted = paths
-            .child(path)
-            .0
-            .into_iter()
-            .map(|(privilege, value)| (privilege, truth(&value).unwrap_or(false)));
-        (path.clone(), granted.collect())
+    let of_path = |path: &str| {
+        let granted = paths.child(path);
+        let with_propagation = |privilege: &str| (privilege.to_owned(), granted.flag(privilege).unwrap_or(false));
+        (path.to_owned(), granted.keys().map(with_propagation).collect())
     };
     let mut privileges = Privileges {
-        granted: paths.0.keys().map(of_path).collect(),
+        granted: paths.keys().map(of_path).collect(),
         evaluated: ALWAYS_EVALUATED.map(String::from).into(),
         ..Privileges::default()
     };

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use serde_json::Value;
+
 use crate::{
     model::{
         base::units::Bytes,
@@ -55,7 +57,9 @@ fn guest(row: &Row, container: bool) -> Result<Guest, PveError> {
         memory: row.need("maxmem", Row::size)?,
         resident: row.size(if container { "mem" } else { "memhost" })?,
         vcpus: row.count("cpus")?.unwrap_or(0),
-        has_odd_cpus: row.0.get("cpus").is_some_and(|cpus| !cpus.is_null() && !cpus.is_i64()),
+        has_odd_cpus: row
+            .get("cpus")
+            .is_some_and(|cpus: Value| !cpus.is_null() && !cpus.is_i64()),
         disk: row.size("maxdisk")?.unwrap_or_default(),
     })
 }
@@ -72,7 +76,7 @@ pub fn stores(body: &str) -> Result<Vec<Store>, PveError> {
     let mut stores = Vec::new();
     for row in rows(body)? {
         let row = row?;
-        let enabled = !row.0.contains_key("enabled") || row.flag("enabled")?;
+        let enabled = !row.has("enabled") || row.flag("enabled")?;
         let holds_disks = row.has_word("content", "images");
         let Some(name) = row.text("storage") else { continue };
         if !enabled || !holds_disks {

@@ -19,7 +19,7 @@ fn is_numbered(key: &str, prefix: &str) -> bool {
 pub fn vm_config(body: &str) -> Result<VmConfig, PveError> {
     let row = object(body)?;
     // Even a clone's stub has a lock. Read as it is, nothing would be a sound VM of 512 MiB with no disk.
-    if row.0.is_empty() {
+    if row.keys().next().is_none() {
         return Err(unreadable("the configuration is empty"));
     }
     let boot = row.text("boot").unwrap_or_default();
@@ -35,13 +35,14 @@ pub fn vm_config(body: &str) -> Result<VmConfig, PveError> {
         has_boot_order: boot_order.is_some(),
         ..VmConfig::default()
     };
-    for (key, text) in row.0.iter().filter_map(|(key, value)| Some((key, value.as_str()?))) {
+    for key in row.keys() {
+        let Some(text) = &row.get::<String>(key) else { continue };
         if is_numbered(key, "net") {
-            config.nics.extend(nic(text).map(|nic| (key.clone(), nic)));
+            config.nics.extend(nic(text).map(|nic| (key.to_owned(), nic)));
         } else if is_numbered(key, "hostpci") || is_numbered(key, "usb") {
             // `spice` is a USB port of the console, not of the host.
             if main_property(text, "host").is_some_and(|address| !address.eq_ignore_ascii_case("spice")) {
-                config.raw_devices.push(key.clone());
+                config.raw_devices.push(key.to_owned());
             }
             if is_numbered(key, "hostpci") {
                 config.pci.extend(pci_request(text));
