@@ -39,16 +39,21 @@ use crate::{
     ports::{Clock, HostReader},
 };
 
+const BEATS_PER_INTERVAL: u32 = 10;
+
 pub struct Poller<A = Client> {
     client: A,
     clock: Clock,
     interval: Duration,
+    started: Instant,
     readings: watch::Sender<PveReadings>,
     /// A host answers with three worker processes, which its own users need too. So polling keeps one request open
     /// to each.
     request_locks: Mutex<HashMap<Addressee, Arc<sync::Mutex<()>>>>,
     /// When the last reading for a write ended. It is locked while the next one is under way.
     rereads: Mutex<HashMap<Addressee, Arc<sync::Mutex<Option<Instant>>>>>,
+    /// The cluster's list, sorted out once for all the hosts' loops. Otherwise each would search the whole of it.
+    rows_by_host: Mutex<cluster::RowsByHost>,
     /// Goes up by one whenever the readings that seldom change are due again.
     slow_round: AtomicU64,
 }
@@ -72,9 +77,11 @@ impl<A: Api> Poller<A> {
             client,
             clock: Arc::new(Timestamp::now),
             interval,
+            started: Instant::now(),
             readings: watch::Sender::default(),
             request_locks: Mutex::default(),
             rereads: Mutex::default(),
+            rows_by_host: Mutex::default(),
             slow_round: AtomicU64::new(0),
         }
     }
@@ -190,8 +197,14 @@ impl<A: Api> Poller<A> {
     }
 
     /// One interval, give or take a tenth, so that the loops drift apart and PVE sees no bursts.
+    ///
+    /// In a large cluster most loops wake only to find nothing due, and waking the process costs more than that look.
+    /// So pauses end on a common beat, a tenth of the interval.
     async fn pause(&self) {
-        time::sleep(self.interval.mul_f64(0.9 + fastrand::f64() / 5.0)).await;
+        let beat = (self.interval / BEATS_PER_INTERVAL).max(Duration::from_millis(1));
+        let beats_so_far = self.started.elapsed().div_duration_f64(beat).round();
+        let beats = fastrand::u32(BEATS_PER_INTERVAL - 1..=BEATS_PER_INTERVAL + 1);
+        time::sleep_until(self.started + beat.mul_f64(beats_so_far + f64::from(beats))).await;
     }
 
     fn begin_slow_round(&self) {

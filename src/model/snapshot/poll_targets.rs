@@ -79,6 +79,7 @@ fn pace(targets: &PollTargets, ledger: &Ledger, world: &World) -> Pace {
     });
     Pace {
         clusters: count(clusters_here(world)),
+        hosts: count(targets.hosts.iter()),
         max_age: world.policy.max_age,
         busy_hosts: busy.cloned().collect(),
         has_unready_node: world.inventory.nodes.values().any(|node| !node.ready),

@@ -1,4 +1,4 @@
-//! How often a host is read when many clusters share it.
+//! How often a host is read when many clusters share it, or it is one of many.
 
 use std::time::Duration;
 
@@ -53,4 +53,26 @@ fn a_vm_on_its_way_or_an_unready_node_brings_the_full_rate_back() {
         }),
         [4, 4, 1]
     );
+}
+
+#[test]
+fn one_of_many_hosts_is_read_less_often_than_the_clusters_list() {
+    for (hosts, max_age, expected) in [
+        (25, 60, [1, 1]),
+        (26, 60, [2, 1]),
+        (75, 60, [3, 1]),
+        (76, 60, [4, 2]),
+        (999, 600, [4, 2]),
+        (100, 15, [1, 1]),
+    ] {
+        let pace = Pace {
+            hosts,
+            ..pace(1, max_age)
+        };
+        let strides = [
+            pace.stride_of_host(&"pv1".into(), INTERVAL),
+            pace.stride_of_cluster(INTERVAL),
+        ];
+        assert_eq!(strides, expected, "{hosts} hosts, {max_age} s");
+    }
 }

@@ -1,6 +1,6 @@
 //! What is read of the PVE cluster as a whole: its hosts and guests, its quorum, and our own privileges.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use futures::future::join;
 use jiff::Timestamp;
@@ -9,7 +9,7 @@ use tokio::sync::watch;
 use super::{Addressee, Poller, lost_any};
 use crate::{
     model::{
-        base::ids::HostName,
+        base::{ids::HostName, units::Bytes},
         observed::{
             privileges::Privileges,
             pve::{ErrorKind, PollTargets, PveError, PveReadings, Quorum, Resources},
@@ -20,6 +20,9 @@ use crate::{
 
 /// What seldom changes is read once in this many polls, and whenever something hints that it has changed.
 const POLLS_PER_SLOW_ROUND: u32 = 15;
+
+/// Each guest's VMID and memory.
+pub type RowsByHost = HashMap<HostName, Vec<(u32, Option<Bytes>)>>;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Depth {
@@ -176,6 +179,7 @@ impl<A: Api> Poller<A> {
         }
         let error = result.as_ref().err().cloned();
         self.record("cluster", began, result, |pve| &mut pve.resources);
+        *self.rows_by_host.lock() = self.look(rows_by_host);
         error.map_or(Ok(()), Err)
     }
 
@@ -222,6 +226,14 @@ fn is_quorum_in_doubt(pve: &PveReadings) -> bool {
         Some(Quorum::Standalone | Quorum::Cluster { quorate: true })
     );
     (pve.quorum.is_failing() || !has_quorum) && !pve.may_not_audit(&pve.quorum)
+}
+
+fn rows_by_host(pve: &PveReadings) -> RowsByHost {
+    let mut by_host = RowsByHost::new();
+    for (vmid, row) in pve.resources.get().into_iter().flat_map(|resources| &resources.guests) {
+        by_host.entry(row.host.clone()).or_default().push((*vmid, row.memory));
+    }
+    by_host
 }
 
 fn offline_by_host(pve: &PveReadings) -> BTreeMap<HostName, bool> {

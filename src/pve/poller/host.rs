@@ -14,8 +14,7 @@ use crate::{
             units::{Bytes, age},
         },
         observed::pve::{
-            BridgeKind, ErrorKind, Guest, HostReadings, HostUsage, PollTargets, PveError, PveReadings, Storage,
-            boot_disks,
+            BridgeKind, ErrorKind, Guest, HostReadings, HostUsage, PollTargets, PveError, Storage, boot_disks,
         },
     },
     pve::{Api, parse},
@@ -43,7 +42,7 @@ impl<A: Api> Poller<A> {
             let is_all_due = self.is_slow_round_due(&mut last_slow_round) || was_down;
             let stride = targets.borrow().pace.stride_of_host(host, self.interval);
             // The cluster's list shows when a host that we are sparing has gained or lost a guest.
-            let rows = (stride > 1).then(|| self.look(|pve| rows_on(host, pve)));
+            let rows = (stride > 1).then(|| self.rows_by_host.lock().get(host).cloned());
             polls_since_reading += 1;
 
             if is_all_due || polls_since_reading >= stride || rows != last_rows {
@@ -245,14 +244,6 @@ impl<A: Api> Poller<A> {
         }
         self.record(host, began, result, |pve| &mut pve.host_mut(host).bridges);
     }
-}
-
-/// Each guest's VMID and memory, as the cluster's list has them.
-fn rows_on(host: &HostName, pve: &PveReadings) -> Vec<(u32, Option<Bytes>)> {
-    let rows = pve.resources.get().into_iter().flat_map(|resources| &resources.guests);
-    rows.filter(|(_, row)| row.host == *host)
-        .map(|(vmid, row)| (*vmid, row.memory))
-        .collect()
 }
 
 fn containers_of(usage: &HostUsage) -> Guests {
