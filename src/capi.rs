@@ -5,6 +5,7 @@ mod clock;
 mod connection;
 pub mod copies;
 mod fields;
+mod interner;
 pub mod parse;
 mod resources;
 mod retry;

@@ -5,6 +5,7 @@ use std::{cell::OnceCell, sync::Arc};
 use jiff::Timestamp;
 use serde_json::Value;
 
+use super::interner::Interner;
 use crate::model::base::{
     ids::{HostName, ObjectKey},
     labels::Labels,
@@ -15,14 +16,21 @@ pub struct Fields<'a> {
     value: &'a Value,
     /// The object's own, in which its references to other objects are meant.
     namespace: Option<&'a Arc<str>>,
+    names: &'a Interner<str>,
     fault: &'a OnceCell<String>,
 }
 
 impl<'a> Fields<'a> {
-    pub fn new(value: &'a Value, namespace: Option<&'a Arc<str>>, fault: &'a OnceCell<String>) -> Self {
+    pub fn new(
+        value: &'a Value,
+        namespace: Option<&'a Arc<str>>,
+        names: &'a Interner<str>,
+        fault: &'a OnceCell<String>,
+    ) -> Self {
         Self {
             value,
             namespace,
+            names,
             fault,
         }
     }
@@ -79,6 +87,11 @@ impl<'a> Fields<'a> {
         self.str(path).map(String::from)
     }
 
+    /// A string that other objects repeat.
+    pub fn name(self, path: &str) -> Option<Arc<str>> {
+        self.str(path).map(|name| self.names.get(name))
+    }
+
     pub fn text(self, path: &str) -> String {
         self.string(path).unwrap_or_default()
     }
@@ -87,7 +100,7 @@ impl<'a> Fields<'a> {
     pub fn sibling(self, name: &str) -> ObjectKey {
         ObjectKey {
             namespace: self.namespace.cloned(),
-            name: name.into(),
+            name: self.names.get(name),
         }
     }
 
@@ -97,7 +110,7 @@ impl<'a> Fields<'a> {
     }
 
     pub fn host(self, path: &str) -> Option<HostName> {
-        self.str(path).map(HostName::from)
+        self.name(path).map(HostName::from)
     }
 
     pub fn hosts(self, path: &str) -> Vec<HostName> {

@@ -8,12 +8,11 @@ pub mod pod;
 mod shared;
 pub mod survey;
 
-use std::{cell::OnceCell, collections::HashSet, hash::Hash, sync::Arc};
+use std::{cell::OnceCell, sync::Arc};
 
-use parking_lot::Mutex;
 use serde_json::Value;
 
-use super::{copies, fields::Fields};
+use super::{copies, fields::Fields, interner::Interner};
 use crate::model::{
     base::{
         ids::{ObjectKey, Uid},
@@ -52,41 +51,19 @@ fn provider(object: Fields<'_>) -> &'static Provider {
     }
 }
 
-/// Keeps one copy of values that thousands of objects have in common.
-struct Shared<T>(Mutex<HashSet<Arc<T>>>);
-
-impl<T> Default for Shared<T> {
-    fn default() -> Self {
-        Self(Mutex::default())
-    }
-}
-
-impl<T: Eq + Hash> Shared<T> {
-    fn get(&self, value: T) -> Arc<T> {
-        let mut known = self.0.lock();
-        if let Some(shared) = known.get(&value) {
-            return shared.clone();
-        }
-        if known.len() == known.capacity() {
-            known.retain(|shared| Arc::strong_count(shared) > 1);
-        }
-        let shared = Arc::new(value);
-        known.insert(shared.clone());
-        shared
-    }
-}
-
 #[derive(Default)]
 pub struct Parser {
-    specs: Shared<ProxmoxMachineSpec>,
-    maps: Shared<Labels>,
+    specs: Interner<ProxmoxMachineSpec>,
+    maps: Interner<Labels>,
+    /// A Machine, its ProxmoxMachine, its Node and its claim repeat each other's names and ids.
+    names: Interner<str>,
 }
 
 impl Parser {
     pub fn parse(&self, kind: Kind, value: &Value) -> Object {
         let fault = OnceCell::new();
-        let namespace = value["metadata"]["namespace"].as_str().map(Arc::from);
-        let object = Fields::new(value, namespace.as_ref(), &fault);
+        let namespace = value["metadata"]["namespace"].as_str().map(|name| self.names.get(name));
+        let object = Fields::new(value, namespace.as_ref(), &self.names, &fault);
         // The metadata is read last, so that it carries any fault found in the rest.
         macro_rules! with_meta {
             ($variant:ident, $body:expr) => {{
@@ -140,7 +117,7 @@ impl Parser {
         let readiness = node.condition("Ready").and_then(|ready| ready.str("status"));
         Node {
             meta: ObjectMeta::default(),
-            provider_id: node.string("spec.providerID"),
+            provider_id: node.name("spec.providerID"),
             system_uuid: node.str("status.nodeInfo.systemUUID").map(str::to_ascii_lowercase),
             ready: readiness == Some("True"),
             was_ready: readiness == Some("True"),
@@ -162,14 +139,14 @@ fn meta(kind: Kind, object: Fields<'_>) -> ObjectMeta {
     let written = matches!(kind, Kind::MachineDeployment | Kind::Machine | Kind::Claims);
     ObjectMeta {
         key: meta.key("name").unwrap_or_default(),
-        uid: meta.str("uid").map(Uid::from).unwrap_or_default(),
+        uid: meta.name("uid").map(Uid::from).unwrap_or_default(),
         resource_version: if written { meta.string("resourceVersion") } else { None },
         created: meta.time("creationTimestamp").unwrap_or_default(),
         deleting: meta.has("deletionTimestamp"),
         owner: owners()
             .find(|owner| owner.flag("controller"))
             .or_else(|| owners().next())
-            .and_then(|owner| owner.str("uid").map(Uid::from)),
+            .and_then(|owner| owner.name("uid").map(Uid::from)),
         unreadable: None,
     }
 }

@@ -70,7 +70,7 @@ pub fn instance(instance: &Instance) -> proto::Instance {
         },
     });
     proto::Instance {
-        id: instance.id.clone(),
+        id: instance.id.to_string(),
         status: Some(proto::InstanceStatus {
             instance_state: state.into(),
             error_info,

@@ -190,7 +190,7 @@ impl Snapshot {
             return self.group(&pending.group_id());
         }
         let by_name = node.name.as_deref().and_then(|name| self.index.by_node_name.get(name));
-        let by_provider_id = || self.index.by_provider_id.get(node.provider_id.as_ref()?);
+        let by_provider_id = || self.index.by_provider_id.get(node.provider_id.as_deref()?);
         self.groups.get(*by_name.or_else(by_provider_id)?)
     }
 
@@ -210,7 +210,7 @@ impl Snapshot {
 struct GroupIndex {
     by_id: HashMap<GroupId, usize>,
     by_node_name: HashMap<Arc<str>, usize>,
-    by_provider_id: HashMap<String, usize>,
+    by_provider_id: HashMap<Arc<str>, usize>,
 }
 
 impl GroupIndex {

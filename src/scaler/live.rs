@@ -141,7 +141,7 @@ pub async fn fetch(api: &dyn ClusterApi, cache: &Cache, cached: &NodeGroup) -> R
 #[derive(PartialEq)]
 struct Lookup {
     proxmox_machine: ObjectKey,
-    node_ref: Option<String>,
+    node_ref: Option<Arc<str>>,
 }
 
 impl Lookup {

@@ -123,7 +123,7 @@ fn vm(vm: Fields<'_>) -> ProxmoxMachine {
             .and_then(|vmid| u32::try_from(vmid).ok())
             .filter(|vmid| *vmid > 0),
         host: vm.host("status.proxmoxNode"),
-        provider_id: vm.string("spec.providerID"),
+        provider_id: vm.name("spec.providerID"),
         provisioned: vm.flag("status.ready") || vm.flag("status.initialization.provisioned"),
         failure: failure_fields(vm).or_else(|| ended.then(|| classify("", &message()))),
         error: has_error.then(|| classify("", &message()).message),

@@ -60,7 +60,7 @@ fn vm(vm: Fields<'_>) -> ProxmoxMachine {
     ProxmoxMachine {
         vmid: vm.positive("spec.vmID"),
         host: vm.host("spec.node"),
-        provider_id: vm.string("spec.providerID"),
+        provider_id: vm.name("spec.providerID"),
         provisioned: vm.flag("status.ready"),
         failure: capmox::failure_fields(vm),
         ..ProxmoxMachine::default()

@@ -198,8 +198,8 @@ pub fn machine(machine: Fields<'_>) -> Machine {
         meta: ObjectMeta::default(),
         cluster: machine.key("spec.clusterName").unwrap_or_default(),
         proxmox_machine: machine.key("spec.infrastructureRef.name"),
-        provider_id: machine.string("spec.providerID"),
-        node_ref: machine.string("status.nodeRef.name"),
+        provider_id: machine.name("spec.providerID"),
+        node_ref: machine.name("status.nodeRef.name"),
         delete_annotation: machine
             .entry("metadata.annotations", DELETE_MACHINE)
             .map(DeleteAnnotation::parse),

@@ -5,7 +5,7 @@ use std::{cell::OnceCell, collections::BTreeMap};
 use serde_json::Value;
 
 use crate::{
-    capi::fields::Fields,
+    capi::{fields::Fields, interner::Interner},
     model::{
         base::{ids::ObjectKey, units::parse_milli},
         observed::pod::{Pod, Toleration},
@@ -16,7 +16,8 @@ type Requests = BTreeMap<String, u128>;
 
 pub fn pod(value: &Value) -> Pod {
     let fault = OnceCell::new();
-    let pod = Fields::new(value, None, &fault);
+    let names = Interner::default();
+    let pod = Fields::new(value, None, &names, &fault);
     let spec = pod.at("spec");
     Pod {
         key: ObjectKey::namespaced(&pod.text("metadata.namespace"), &pod.text("metadata.name")),

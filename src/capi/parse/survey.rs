@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 
 use serde_json::Value;
 
-use crate::capi::fields::Fields;
+use crate::capi::{fields::Fields, interner::Interner};
 
 const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
 
@@ -36,7 +36,8 @@ impl Volume {
 /// `None` if it has finished, or belongs to its Node and so is not moved.
 pub fn pod(value: &Value) -> Option<Pod> {
     let fault = OnceCell::new();
-    let pod = Fields::new(value, None, &fault);
+    let names = Interner::default();
+    let pod = Fields::new(value, None, &names, &fault);
     let has_finished = matches!(pod.str("status.phase"), Some("Succeeded" | "Failed"));
     let mut owners = pod.items("metadata.ownerReferences");
     if has_finished || owners.any(|owner| matches!(owner.str("kind"), Some("DaemonSet" | "Node"))) {
@@ -55,7 +56,8 @@ pub fn pod(value: &Value) -> Option<Pod> {
 
 pub fn volume(value: &Value) -> Option<Volume> {
     let fault = OnceCell::new();
-    let spec = Fields::new(value, None, &fault).at("spec");
+    let names = Interner::default();
+    let spec = Fields::new(value, None, &names, &fault).at("spec");
     let allowed = |term: Fields<'_>| {
         let requirements = term.items("matchExpressions").chain(term.items("matchFields"));
         let listing = requirements.filter(|requirement| requirement.str("operator") == Some("In"));

@@ -4,7 +4,7 @@
 //! number less than its target size. Otherwise cluster-autoscaler decides that the target is wrong, tries to repair
 //! it, and skips the rest of every loop, for all groups. So each replica is either listed or taken off the target.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use super::{
     instance_id::{PendingId, Subject},
@@ -21,7 +21,7 @@ const MAX_EMPTY_REPLICAS: u32 = 10_000;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Instance {
-    pub id: String,
+    pub id: Arc<str>,
     pub state: InstanceState,
 }
 
@@ -65,6 +65,7 @@ impl InstanceList {
                 subject,
             }
             .to_string()
+            .into()
         };
         let replicas = deployment.replicas;
         let staying = count(members.iter().filter(|member| !member.is_being_removed()));

@@ -1,6 +1,6 @@
 //! Faults that a person has to mend, each with its fix.
 
-use std::time::Duration;
+use std::{ptr, time::Duration};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -246,7 +246,7 @@ pub struct ProviderIdFault {
 
 pub fn provider_id_fault(links: &MachineLinks, world: &World) -> Option<ProviderIdFault> {
     let node = links.node.as_ref()?;
-    let Some(actual) = &node.provider_id else {
+    let Some(actual) = node.provider_id.as_deref() else {
         let ccm_may_still_come = node.awaits_ccm && world.age_of_node(node) <= CCM_PATIENCE;
         return (!ccm_may_still_come).then_some(ProviderIdFault {
             code: ProblemCode::ProviderIdMissing,
@@ -254,7 +254,9 @@ pub fn provider_id_fault(links: &MachineLinks, world: &World) -> Option<Provider
                   --provider-id=proxmox://<SMBIOS UUID>.",
         });
     };
-    if actual == links.expected_id()? {
+    let expected = links.expected_id()?;
+    // Equal names are one copy, and not reading them spares a large cluster thousands of waits for memory.
+    if ptr::eq(actual, expected) || actual == expected {
         return None;
     }
     let is_the_ccms_default_form = vmid_in(actual).is_some();

@@ -24,7 +24,7 @@ pub struct ProxmoxMachine {
     pub vmid: Option<u32>,
     /// Where the provider put the VM. It is not updated when the VM migrates.
     pub host: Option<HostName>,
-    pub provider_id: Option<String>,
+    pub provider_id: Option<Arc<str>>,
     pub provisioned: bool,
     /// When we first saw it provisioned. PVE readings from after then show the finished VM.
     pub provisioned_seen: Option<Timestamp>,

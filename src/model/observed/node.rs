@@ -8,7 +8,7 @@ use crate::model::base::labels::{Labels, Taint};
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Node {
     pub meta: ObjectMeta,
-    pub provider_id: Option<String>,
+    pub provider_id: Option<Arc<str>>,
     pub system_uuid: Option<String>,
     pub ready: bool,
     /// We have seen it ready.

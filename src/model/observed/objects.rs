@@ -1,6 +1,6 @@
 //! What we keep of Cluster API's objects, whatever their API version.
 
-use std::ops::RangeInclusive;
+use std::{ops::RangeInclusive, sync::Arc};
 
 use jiff::Timestamp;
 
@@ -201,8 +201,8 @@ pub struct Machine {
     pub cluster: ObjectKey,
     /// Its name is also the VM's, and usually the Node's.
     pub proxmox_machine: Option<ObjectKey>,
-    pub provider_id: Option<String>,
-    pub node_ref: Option<String>,
+    pub provider_id: Option<Arc<str>>,
+    pub node_ref: Option<Arc<str>>,
     pub delete_annotation: Option<DeleteAnnotation>,
     /// Missing beside a mark that version 0.1.0 wrote.
     pub node_when_marked: Option<NodeWhenMarked>,

@@ -445,7 +445,7 @@ impl World {
         machine.vmid = Some(vmid);
         machine.host = Some(hosts[0].clone());
         if stage >= Stage::Running {
-            machine.provider_id = Some(format!("proxmox://00000000-0000-4000-8000-{vmid:012}"));
+            machine.provider_id = Some(format!("proxmox://00000000-0000-4000-8000-{vmid:012}").into());
             machine.provisioned = true;
             machine.provisioned_seen = Some(ago(60));
             let bound_to = Some(IpPoolRef::InCluster(self.machine(name).cluster.clone()));

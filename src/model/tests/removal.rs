@@ -127,7 +127,7 @@ fn a_request_means_only_this_groups_own_nodes() {
     world.add_group("b", &["pv2"]);
     world.grow("b", Joined);
     world.annotate("a", MIN_SIZE, "2");
-    let provider_id = world.node("a-1").provider_id.clone();
+    let provider_id = world.node("a-1").provider_id.as_deref().map(String::from);
     let with_its_id = |key| NodeKey {
         provider_id: provider_id.clone(),
         ..key

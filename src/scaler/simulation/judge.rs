@@ -1,6 +1,9 @@
 //! The invariants, checked against the truth.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use serde_json::Value;
 
@@ -151,10 +154,10 @@ impl World {
 pub fn check_instances(snapshot: &Snapshot) {
     let inventory = &snapshot.world.inventory;
     for group in &snapshot.groups {
-        let resolves = |name: &str, id: Option<&String>| {
+        let resolves = |name: &str, id: Option<&Arc<str>>| {
             let node = NodeKey {
                 name: Some(name.to_owned()),
-                provider_id: id.cloned(),
+                provider_id: id.map(Arc::to_string),
                 fake: false,
             };
             snapshot.group_for_node(&node).is_some_and(|found| found.id == group.id)

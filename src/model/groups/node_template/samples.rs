@@ -1,6 +1,9 @@
 //! What the cluster's live Nodes teach about every group.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
 use super::{REGIONS, ZONES, resources::Shape};
 use crate::model::{
@@ -19,13 +22,13 @@ pub struct Samples<'a> {
 impl<'a> Samples<'a> {
     pub fn gather(world: &World, machines: &'a [MachineLinks]) -> Self {
         let mut samples = Self::default();
-        // One Node for each machine spec is enough.
-        let mut seen = foldhash::HashSet::<&ProxmoxMachineSpec>::default();
+        // One Node for each machine spec is enough. Equal specs are one copy.
+        let mut seen = foldhash::HashSet::<*const ProxmoxMachineSpec>::default();
         for links in machines {
             let (Some(machine), Some(node)) = (&links.proxmox_machine, &links.node) else {
                 continue;
             };
-            if !node.has_reported() || !seen.insert(&machine.spec) {
+            if !node.has_reported() || !seen.insert(Arc::as_ptr(&machine.spec)) {
                 continue;
             }
             if !links.machine.control_plane {

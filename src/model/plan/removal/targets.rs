@@ -94,7 +94,7 @@ pub fn of_entry<'a>(group: &'a NodeGroup, entry: &RemovalEntry) -> Option<Target
 
 /// A providerID with a VMID in it passes to the id's next holder, so a real Node must match by name as well.
 fn is_meant(node: &Node, key: &NodeKey) -> bool {
-    let has_that_id = key.provider_id.is_some() && node.provider_id == key.provider_id;
+    let has_that_id = key.provider_id.is_some() && node.provider_id.as_deref() == key.provider_id.as_deref();
     match &key.name {
         Some(name) if !key.is_made_up() => node.meta.name() == name && (has_that_id || key.provider_id.is_none()),
         _ => has_that_id,

@@ -165,7 +165,7 @@ pub fn add_worker(world: &mut World, snapshot: &Snapshot, group: &NodeGroup) -> 
             ..meta
         },
         cluster: deployment.cluster.clone(),
-        node_ref: Some(name),
+        node_ref: Some(name.into()),
         ..Machine::default()
     };
     world.put(Object::Node(Arc::new(node_of(&machine)?)));
