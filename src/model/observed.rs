@@ -20,4 +20,5 @@ pub mod privileges;
 pub mod pve;
 pub mod removals;
 pub mod replacements;
+pub mod table;
 pub mod world;

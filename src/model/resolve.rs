@@ -2,6 +2,7 @@
 
 pub mod guests;
 pub mod host_templates;
+pub mod known_machines;
 pub mod links;
 pub mod other_pves;
 pub mod owners;

@@ -1,11 +1,11 @@
 //! Every answer that the provider gives, worked out once and indexed.
 
+mod index;
 mod poll_targets;
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use foldhash::{HashMap, HashMapExt};
-
+use self::index::GroupIndex;
 use super::{
     base::ids::{GroupId, ObjectKey, Uid},
     capacity::{
@@ -28,7 +28,7 @@ use super::{
     },
     observed::{admission::AdmissionRule, pve::PollTargets, world::World},
     resolve::{
-        links::link_machines,
+        links::{MachineLinks, link_machines},
         owners::Owners,
         pools::{Pool, gather},
     },
@@ -52,16 +52,32 @@ pub struct Snapshot {
     pub poll_targets: PollTargets,
     /// Kubernetes has been listed, and every poll target has been tried.
     pub complete: bool,
-    index: GroupIndex,
+    /// All of the cluster's, in a group or not.
+    pub machines: Arc<[MachineLinks]>,
+    index: Arc<GroupIndex>,
 }
 
 impl Snapshot {
     pub fn build(world: World) -> Self {
+        Self::build_with(world, None)
+    }
+
+    /// The same as [`Self::build`], only faster while Kubernetes has no news: what belongs to what is then as it was.
+    pub fn successor(&self, world: World) -> Self {
+        let is_of_same_cluster = world.policy.cluster == self.world.policy.cluster;
+        let has_same_objects = is_of_same_cluster && world.inventory.shares_tables_with(&self.world.inventory);
+        Self::build_with(world, has_same_objects.then_some(self))
+    }
+
+    fn build_with(world: World, of_same_objects: Option<&Self>) -> Self {
         let World { inventory, policy, .. } = &world;
 
         // What belongs to what.
         let owners = Owners::new(inventory);
-        let machines = link_machines(inventory, &policy.cluster);
+        let machines = match of_same_objects {
+            Some(earlier) => earlier.machines.clone(),
+            None => link_machines(inventory, &policy.cluster).into(),
+        };
         let pools = gather(&world);
 
         // What is already spoken for.
@@ -72,7 +88,8 @@ impl Snapshot {
         let ledger = Ledger::build(&world, admission, &owners, &machines);
 
         // Each group by itself.
-        let cluster_holds = holds::of_cluster(&world, &machines);
+        let readiness = Readiness::of_cluster(&world, &machines);
+        let cluster_holds = holds::of_cluster(&world, &machines, readiness);
         let context = ClusterContext {
             world: &world,
             owners: &owners,
@@ -82,16 +99,7 @@ impl Snapshot {
             holds: &cluster_holds,
             staying: &newcomers::staying(&machines, &owners, &world),
         };
-        let mut machines_by_deployment: MachinesByDeployment<'_> = BTreeMap::new();
-        for links in &machines {
-            let deployment = owners
-                .deployment_of(&links.machine)
-                .map(|deployment| &deployment.meta.key);
-            machines_by_deployment
-                .entry(deployment)
-                .or_default()
-                .push(links.clone());
-        }
+        let mut machines_by_deployment = by_deployment(&machines, &owners);
         let mut pool_terms: BTreeMap<&ObjectKey, _> = BTreeMap::new();
         for pool in &pools {
             pool_terms.extend(pools::terms(pool, &machines_by_deployment, context.staying, &world));
@@ -124,7 +132,7 @@ impl Snapshot {
         }
         let poll_targets = poll_targets::of(&groups, &pools, &ledger, &world);
         let mut cluster_problems = [problems::of_cluster(&world, &in_no_group), hidden_bootstrap(&world)].concat();
-        cluster_problems.extend(Readiness::of_cluster(&world, &machines).autoscaler_problem(&world));
+        cluster_problems.extend(readiness.autoscaler_problem(&world));
         look_alikes::pin(&mut groups, &world);
         floors::of_closed_groups(&mut groups, &world);
         for pool in &pools {
@@ -136,11 +144,16 @@ impl Snapshot {
             let problems = source.map_or(&mut cluster_problems, |source| &mut source.problems);
             problems.extend(pools::problems::of_pool(pool, &world));
         }
+        let index = match of_same_objects {
+            Some(earlier) if earlier.index.lists(&groups) => earlier.index.clone(),
+            _ => Arc::new(GroupIndex::new(&groups)),
+        };
         Self {
             complete: inventory.is_usable() && world.pve.has_tried(&poll_targets),
             cluster_problems,
             cluster_holds,
-            index: GroupIndex::new(&groups),
+            machines,
+            index,
             groups,
             pools,
             skipped,
@@ -205,33 +218,15 @@ impl Snapshot {
     }
 }
 
-/// Positions in [`Snapshot::groups`]. cluster-autoscaler asks for the group of every Node several times in each loop.
-#[derive(Debug)]
-struct GroupIndex {
-    by_id: HashMap<GroupId, usize>,
-    by_node_name: HashMap<Arc<str>, usize>,
-    by_provider_id: HashMap<Arc<str>, usize>,
-}
-
-impl GroupIndex {
-    fn new(groups: &[NodeGroup]) -> Self {
-        let machines = groups.iter().map(|group| group.members.len()).sum();
-        let mut index = Self {
-            by_id: HashMap::with_capacity(groups.len()),
-            by_node_name: HashMap::with_capacity(machines),
-            by_provider_id: HashMap::with_capacity(machines),
-        };
-        for (position, group) in groups.iter().enumerate() {
-            index.by_id.insert(group.id.clone(), position);
-            for node in group.members.iter().filter_map(|member| member.node.as_ref()) {
-                index.by_node_name.insert(node.meta.key.name.clone(), position);
-                index
-                    .by_provider_id
-                    .extend(node.provider_id.clone().map(|id| (id, position)));
-            }
-        }
-        index
+fn by_deployment<'a>(machines: &[MachineLinks], owners: &Owners<'a>) -> MachinesByDeployment<'a> {
+    let mut by_deployment = MachinesByDeployment::new();
+    // A MachineSet's Machines are named after it, so they mostly stand together and take one search.
+    for siblings in machines.chunk_by(|a, b| a.machine.meta.owner == b.machine.meta.owner) {
+        let deployment = siblings.first().and_then(|links| owners.deployment_of(&links.machine));
+        let key = deployment.map(|deployment| &deployment.meta.key);
+        by_deployment.entry(key).or_default().extend_from_slice(siblings);
     }
+    by_deployment
 }
 
 /// Lowers what each group is offered to its share among its look-alikes.

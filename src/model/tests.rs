@@ -43,6 +43,7 @@ mod rebalancing;
 mod reference;
 mod removal;
 mod replacement;
+mod successors;
 mod trouble;
 mod watches;
 mod why;

@@ -20,7 +20,10 @@ use tokio::{
 use super::reservations::{Reservation, ReservationId, Reservations};
 use crate::{
     model::{
-        base::ids::{Claimant, Uid},
+        base::{
+            ids::{Claimant, Uid},
+            units::count,
+        },
         observed::{
             claims::Claims,
             clocks::ApiClocks,
@@ -45,6 +48,10 @@ const SHORTEST_REST: Duration = Duration::from_millis(5);
 /// A hundred hosts report without pause, and each only once in a poll interval, so their news can wait for this many
 /// times as long as a build takes. Scans and writes do not wait: they build their own snapshot.
 const REST_FOR_PVE: u32 = 20;
+/// A build's cost grows with the Machines. So a large cluster rests this long for each, unless Kubernetes has news.
+const REST_PER_MACHINE: Duration = Duration::from_millis(4);
+/// Longer than cluster-autoscaler's usual scan interval, so that at rest the scans' snapshots are the only ones.
+const LONGEST_REST: Duration = Duration::from_secs(15);
 
 pub struct Cache {
     pub policy: Policy,
@@ -153,7 +160,7 @@ impl Cache {
 
     pub fn publish(&self) -> Arc<Snapshot> {
         let _publishing = self.publishing.lock();
-        let snapshot = Arc::new(Snapshot::build(self.world()));
+        let snapshot = Arc::new(self.snapshot().successor(self.world()));
         // A VM's charge ends with a reading from after we saw it finished. If its host were read before Kubernetes had
         // been listed, every existing VM would be charged as still coming until the next poll.
         if snapshot.world.inventory.is_usable() && *self.poll_targets.borrow() != snapshot.poll_targets {
@@ -232,15 +239,23 @@ impl Cache {
     /// Publishes after every change, and tells `on_publish` how long that took. Ends only if building panics.
     pub async fn keep_publishing(self: Arc<Self>, on_publish: impl Fn(Duration)) {
         let mut pve = self.pve.clone();
+        let mut published = self.snapshots();
         let mut took = Duration::ZERO;
         loop {
+            let rest = rest_after(&published.borrow_and_update());
             let pve_changed = async {
                 time::sleep(took * REST_FOR_PVE).await;
                 pve.changed().await
             };
+            let is_outdated = async {
+                time::sleep(rest).await;
+                time::timeout(TICK, pve_changed).await
+            };
             tokio::select! {
                 () = self.inventory_changed.notified() => {}
-                _ = time::timeout(TICK, pve_changed) => {}
+                _ = is_outdated => {}
+                // A scan or a write has published, so the rest begins again.
+                _ = published.changed() => continue,
             }
             let cache = self.clone();
             let started = Instant::now();
@@ -254,7 +269,16 @@ impl Cache {
     }
 }
 
-/// A large cluster's snapshot takes tens of milliseconds, for which the calls that share this thread move to another.
+/// Somebody is waiting for an incomplete snapshot's successor, so that has no rest.
+fn rest_after(snapshot: &Snapshot) -> Duration {
+    if !snapshot.complete {
+        return Duration::ZERO;
+    }
+    let machines = count(snapshot.world.inventory.machines.keys());
+    REST_PER_MACHINE.saturating_mul(machines).min(LONGEST_REST)
+}
+
+/// A large cluster's snapshot takes tens of milliseconds, for which the tasks that share this thread move to another.
 pub(super) fn run_blocking<T>(build: impl FnOnce() -> T) -> T {
     let has_threads = Handle::try_current().is_ok_and(|runtime| runtime.runtime_flavor() == RuntimeFlavor::MultiThread);
     if has_threads {

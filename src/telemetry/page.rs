@@ -127,9 +127,11 @@ fn host_row(host: &HostReport) -> Markup {
                     (guest.name) " " (guest.memory_bytes) @if !guest.running { " (stopped)" }
                 } }
             }
+            @if host.clusters.len() > 1 {
+                p.dim { "By cluster: " (Vec::from_iter(host.clusters.iter().map(ToString::to_string)).join(", ")) }
+            }
             @if let Some(remark) = host.remark() { p.warn { (remark) } }
-                @if host.clusters.len() > 1 { @for share in &host.clusters { p.dim { (share) } } }
-                @for neighbour in &host.neighbours { p.warn { (neighbour) } }
+            @for neighbour in &host.neighbours { p.warn { (neighbour) } }
             @if let Some(error) = &host.error { p.bad { (error) } }
         }
         td.tight { @if let Some(memory) = host.memory { (memory.reservable) " free of " (memory.total) } }

@@ -206,7 +206,8 @@ fn vmids_taken(world: &World, elsewhere: &BTreeSet<&ObjectKey>) -> Vec<u32> {
             taken.extend(machine.vmid);
         }
     }
-    taken.sort_unstable();
+    // This sort merges runs that are in order already, as PVE's lists are.
+    taken.sort();
     taken.dedup();
     taken
 }

@@ -109,7 +109,7 @@ pub fn allow_writing(holds: &[Hold]) -> bool {
 }
 
 /// Holds on every group of the cluster.
-pub fn of_cluster(world: &World, machines: &[MachineLinks]) -> Vec<Hold> {
+pub fn of_cluster(world: &World, machines: &[MachineLinks], readiness: Readiness) -> Vec<Hold> {
     let World { inventory, policy, .. } = world;
     let name = &policy.cluster.name;
     let mut holds = Vec::new();
@@ -122,7 +122,7 @@ pub fn of_cluster(world: &World, machines: &[MachineLinks]) -> Vec<Hold> {
         ));
     }
     holds.extend(missing_nodes(world, machines));
-    holds.extend(Readiness::of_cluster(world, machines).hold(world));
+    holds.extend(readiness.hold(world));
     match inventory.clusters.get(&policy.cluster) {
         None => holds.push(Hold::new(
             HoldReason::Unreadable,
@@ -217,7 +217,9 @@ pub fn of_group(world: &World, owners: &Owners<'_>, deployment: &MachineDeployme
             "Let the rollout finish.",
         ));
     }
-    holds.extend(members.iter().find_map(|member| vm_out_of_reach(member, world)));
+    if world.pve.has_offline_host() {
+        holds.extend(members.iter().find_map(|member| vm_out_of_reach(member, world)));
+    }
     holds.extend(
         members
             .iter()

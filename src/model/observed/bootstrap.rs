@@ -1,9 +1,10 @@
 //! What we keep of a bootstrap template, and what we know of the one that a MachineDeployment names.
 
 use super::{
-    inventory::{Inventory, Kind, Table},
+    inventory::{Inventory, Kind},
     objects::{MachineDeployment, ObjectMeta},
     pool::MadeFor,
+    table::Table,
 };
 use crate::model::base::{
     ids::Digest,
@@ -115,7 +116,7 @@ impl Inventory {
         let of_machines =
             of_machines.map(|template| (Kind::ProxmoxMachineTemplate, &template.meta, &template.made_for));
         let of_bootstraps = READABLE_KINDS.into_iter().flat_map(|(_, kind)| {
-            let templates = self.bootstrap_table(kind).into_iter().flat_map(Table::values);
+            let templates = self.bootstrap_table(kind).into_iter().flat_map(|table| table.values());
             templates.map(move |template| (kind, &template.meta, &template.made_for))
         });
         of_machines

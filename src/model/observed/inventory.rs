@@ -19,6 +19,7 @@ use super::{
     node::Node,
     objects::{Cluster, IpAddressClaim, IpPool, Machine, MachineDeployment, MachineSet, ObjectMeta, ReplicasReset},
     pool::MachineRule,
+    table::Table,
 };
 use crate::model::base::{ids::ObjectKey, units::age};
 
@@ -27,8 +28,6 @@ pub const RESET_MEMORY: Duration = Duration::from_secs(3600);
 
 /// cluster-autoscaler asks about a group for some minutes after it was last listed, and NOT_FOUND would abort its loop.
 const DEPARTURE_MEMORY: Duration = Duration::from_secs(300);
-
-pub type Table<T> = BTreeMap<ObjectKey, Arc<T>>;
 
 /// Declares each kind once, and from that its variant of [`Kind`] and [`Object`] and its table in the [`Inventory`].
 macro_rules! kinds {
@@ -73,14 +72,17 @@ macro_rules! kinds {
             /// Returns whether the table changed.
             fn store(&mut self, object: Object) -> bool {
                 match object {
-                    $(Object::$kind(object) => {
-                        self.$table.insert(object.meta.key.clone(), object.clone()) != Some(object)
-                    })+
+                    $(Object::$kind(object) => self.$table.put(object.meta.key.clone(), object),)+
                 }
             }
 
             pub(super) fn add_tables_of(&mut self, other: &Self) {
-                $(self.$table.append(&mut other.$table.clone());)+
+                $(self.$table.add_all(&other.$table);)+
+            }
+
+            /// If so, the two hold the same objects.
+            pub fn shares_tables_with(&self, other: &Self) -> bool {
+                $(self.$table.is_shared_with(&other.$table))&&+
             }
 
             /// Drops the objects that `keep` rejects.

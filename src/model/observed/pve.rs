@@ -54,6 +54,11 @@ impl PveReadings {
         self.cluster_host(host).is_some_and(|host| host.offline)
     }
 
+    pub fn has_offline_host(&self) -> bool {
+        let resources = self.resources.get();
+        resources.is_some_and(|resources| resources.hosts.values().any(|host| host.offline))
+    }
+
     /// The hosts of the PVE cluster. There are none until its list has been read.
     pub fn host_names(&self) -> impl Iterator<Item = &HostName> {
         self.resources

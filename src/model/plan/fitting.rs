@@ -17,7 +17,10 @@ use crate::model::{
     capacity::budget::sharing::{self, Claimant},
     groups::group::NodeGroup,
     observed::{annotations::MAX_SIZE, pool::POOL_MAX_PER_HOST, world::World},
-    resolve::residents::{Resident, residents},
+    resolve::{
+        links::{MachineLinks, link_machines},
+        residents::{Resident, residents},
+    },
     snapshot::Snapshot,
 };
 
@@ -138,7 +141,8 @@ pub fn evacuate(world: &World, host: &HostName, departure: Departure) -> (Evacua
     };
     let mut evacuation = Evacuation::default();
     let before = after.clone();
-    for worker in queue(&before, host) {
+    let ours = link_machines(&before.inventory, &before.policy.cluster);
+    for worker in queue(&before, &ours, host) {
         let frees_its_share = departure == Departure::Drain || worker.host != host;
         let outcome = replace(
             &mut after,
@@ -175,7 +179,7 @@ impl Evacuation {
 }
 
 /// The workers of hosts that are draining already come first. The clusters take turns, as their providers work at once.
-fn queue<'a>(world: &'a World, last: &HostName) -> Vec<Resident<'a>> {
+fn queue<'a>(world: &'a World, ours: &'a [MachineLinks], last: &HostName) -> Vec<Resident<'a>> {
     let deployments = || world.inventory.machine_deployments.values();
     let is_under_way = |uid: &Uid| {
         deployments().any(|group| {
@@ -188,12 +192,12 @@ fn queue<'a>(world: &'a World, last: &HostName) -> Vec<Resident<'a>> {
         world.is_draining(worker.host) && !worker.machine.control_plane && !meta.deleting && !is_under_way(&meta.uid)
     };
     let mut turns: BTreeMap<(&ObjectKey, &HostName), u32> = BTreeMap::new();
-    let mut queue = Vec::from_iter(residents(world).filter(is_to_move).map(|worker| {
+    let mut queue = Vec::from_iter(residents(world, ours).filter(is_to_move).map(|worker| {
         let turn = turns.entry((&worker.machine.cluster, worker.host)).or_default();
         *turn += 1;
         ((worker.host == last, *turn), worker)
     }));
-    queue.sort_by_key(|(place, _)| *place);
+    queue.sort_by_key(|(place, worker)| (*place, &worker.machine.meta.key));
     queue.into_iter().map(|(_, worker)| worker).collect()
 }
 

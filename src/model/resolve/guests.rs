@@ -63,7 +63,12 @@ pub fn row_of<'a>(machine: &ProxmoxMachine, pve: &'a PveReadings) -> Option<&'a 
 
 /// Where its VM is now. The provider never learns of a migration.
 pub fn host_of<'a>(machine: &'a ProxmoxMachine, pve: &'a PveReadings) -> Option<&'a HostName> {
-    row_of(machine, pve).map(|row| &row.host).or(machine.host.as_ref())
+    host_by(row_of(machine, pve), machine)
+}
+
+/// The same, for whoever has its row already.
+pub fn host_by<'a>(row: Option<&'a GuestRow>, machine: &'a ProxmoxMachine) -> Option<&'a HostName> {
+    row.map(|row| &row.host).or(machine.host.as_ref())
 }
 
 impl MachineLinks {

@@ -1,9 +1,14 @@
 //! Whose Machines are on which host, over all the clusters that we see.
 
-use super::{guests::host_of, other_pves::clusters_elsewhere};
+use super::{
+    guests::{host_by, row_of},
+    known_machines::known_machines,
+    links::MachineLinks,
+    other_pves::clusters_elsewhere,
+};
 use crate::model::{
     base::ids::{HostName, ObjectKey},
-    observed::{infrastructure::ProxmoxMachine, objects::Machine, world::World},
+    observed::{infrastructure::ProxmoxMachine, objects::Machine, pve::GuestRow, world::World},
 };
 
 /// A Machine that has been given a host.
@@ -12,21 +17,22 @@ pub struct Resident<'a> {
     pub machine: &'a Machine,
     pub proxmox_machine: &'a ProxmoxMachine,
     pub host: &'a HostName,
+    /// Its VM in the cluster's list.
+    pub row: Option<&'a GuestRow>,
 }
 
-pub fn residents(world: &World) -> impl Iterator<Item = Resident<'_>> {
-    let inventory = &world.inventory;
+/// `ours` are this cluster's Machines, which come first.
+pub fn residents<'a>(world: &'a World, ours: &'a [MachineLinks]) -> impl Iterator<Item = Resident<'a>> {
     let elsewhere = clusters_elsewhere(world);
-    let machines = inventory.machines.values();
-    machines
-        .filter(move |machine| !elsewhere.contains(&machine.cluster))
-        .filter_map(|machine| {
-            let proxmox_machine = inventory.proxmox_machines.get(machine.proxmox_machine.as_ref()?)?;
-            let host = host_of(proxmox_machine, &world.pve)?;
+    known_machines(world, ours)
+        .filter(move |known| !elsewhere.contains(&known.machine.cluster))
+        .filter_map(|known| {
+            let row = row_of(known.proxmox_machine, &world.pve);
             Some(Resident {
-                machine,
-                proxmox_machine,
-                host,
+                machine: known.machine,
+                proxmox_machine: known.proxmox_machine,
+                host: host_by(row, known.proxmox_machine)?,
+                row,
             })
         })
 }

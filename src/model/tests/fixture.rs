@@ -12,7 +12,7 @@ pub use crate::model::{
     groups::group::NodeGroup,
     observed::{
         admission::AdmissionRule, annotations::*, bootstrap::*, infrastructure::*, inventory::*, node::*, objects::*,
-        policy::*, privileges::Privileges, pve::*, removals::*, world::World,
+        policy::*, privileges::Privileges, pve::*, removals::*, table::Table, world::World,
     },
     snapshot::Snapshot,
 };

@@ -1,7 +1,7 @@
 //! Only replicas that will get a Machine on our PVE take our room.
 
 use super::fixture::{Stage::*, *};
-use crate::model::views::report::Report;
+use crate::model::{observed::host_states::HostState, views::report::Report};
 
 /// `pv1` has room for 12 workers. Cluster `lab2` has the group `theirs` there, with three empty replicas.
 fn beside_another_cluster() -> World {
@@ -186,5 +186,18 @@ fn cappx_takes_its_hosts_and_vmids_from_the_machine_deployment() {
                 3,
             ),
         ],
+    );
+}
+
+#[test]
+fn a_draining_host_counts_the_workers_of_every_cluster() {
+    let mut world = beside_another_cluster();
+    world.grow("a", Joined);
+    world.grow("theirs", Joined);
+    let mut host = Report::new(&world.snapshot(), Vec::new(), NOW).hosts.remove(0);
+    host.state = HostState::Draining;
+    assert_eq!(
+        (host.workers, host.remark().unwrap()),
+        (1, "draining, 2 workers left".to_owned())
     );
 }

@@ -45,7 +45,8 @@ pub enum Progress {
 impl Occupancy {
     pub fn of(snapshot: &Snapshot, host: &HostName) -> Self {
         let world = &snapshot.world;
-        let here = Vec::from_iter(residents(world).filter(|resident| resident.host == host));
+        let mut here = Vec::from_iter(residents(world, &snapshot.machines).filter(|resident| resident.host == host));
+        here.sort_by_key(|resident| &resident.machine.meta.key);
         let mut clusters = BTreeMap::new();
         let mut workers = Vec::new();
         for Resident { machine, .. } in here.iter().filter(|resident| !resident.machine.control_plane) {
@@ -126,9 +127,10 @@ fn progress_in_group(snapshot: &Snapshot, group: &NodeGroup, member: &Member) ->
         return (Progress::Waiting, format!("{} is held: {}", group.name(), hold.message));
     }
     let Some(mut notice) = world.drain_notice(&group.deployment) else {
+        // Every drain starts like this, since a provider writes its notice only in a scan.
         let why = format!(
-            "the provider of cluster {} is not acting. It needs cluster-autoscaler running, and the chart's drain.enabled \
-             to read the ConfigMap {}/{HOSTS_CONFIG_MAP}",
+            "the provider of cluster {} is not acting on it yet. It starts at cluster-autoscaler's next scan, if the \
+             chart's drain.enabled lets it read the ConfigMap {}/{HOSTS_CONFIG_MAP}",
             world.policy.cluster, world.policy.shared_namespace
         );
         return (Progress::Waiting, why);

@@ -5,6 +5,7 @@ use std::{
     fmt,
 };
 
+use foldhash::HashMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -19,7 +20,6 @@ use crate::model::{
         world::World,
     },
     resolve::{
-        guests::row_of,
         pools::Pool,
         residents::{Resident, residents},
     },
@@ -125,7 +125,7 @@ pub fn of_all(snapshot: &Snapshot, now: Timestamp) -> Vec<HostReport> {
     let planned = pool_hosts.filter(|host| host.draft.is_some()).map(|host| &host.name);
     let with_a_group = BTreeSet::from_iter(snapshot.groups.iter().flat_map(|group| &group.hosts).chain(planned));
 
-    let mut shares = shares(world);
+    let mut shares = shares(snapshot);
     let report = |name: &HostName| {
         let clusters = shares.remove(name).unwrap_or_default();
         HostReport {
@@ -138,9 +138,10 @@ pub fn of_all(snapshot: &Snapshot, now: Timestamp) -> Vec<HostReport> {
     names.into_iter().map(report).collect()
 }
 
-fn shares(world: &World) -> BTreeMap<&HostName, BTreeMap<&ObjectKey, ClusterShare>> {
-    let mut shares: BTreeMap<_, BTreeMap<_, _>> = BTreeMap::new();
-    for resident in residents(world) {
+fn shares(snapshot: &Snapshot) -> HashMap<&HostName, BTreeMap<&ObjectKey, ClusterShare>> {
+    let world = &snapshot.world;
+    let mut shares: HashMap<_, BTreeMap<_, _>> = HashMap::default();
+    for resident in residents(world, &snapshot.machines) {
         let cluster = &resident.machine.cluster;
         let share = shares
             .entry(resident.host)
@@ -160,11 +161,14 @@ fn shares(world: &World) -> BTreeMap<&HostName, BTreeMap<&ObjectKey, ClusterShar
 /// The host's own list is the more current one, where we read it.
 fn memory_of(
     Resident {
-        proxmox_machine, host, ..
+        proxmox_machine,
+        host,
+        row,
+        ..
     }: Resident<'_>,
     world: &World,
 ) -> Option<Bytes> {
-    let row = row_of(proxmox_machine, &world.pve)?;
+    let row = row?;
     let guest = world
         .pve
         .host(host)
@@ -177,8 +181,15 @@ fn memory_of(
 impl HostReport {
     /// What sets it apart from a host that is simply in use, such as `draining, 2 workers left`.
     pub fn remark(&self) -> Option<String> {
+        // Whoever waits to reboot it waits for every cluster. An earlier release's report lists none.
+        let workers = self
+            .clusters
+            .iter()
+            .map(|share| share.workers)
+            .sum::<u32>()
+            .max(self.workers);
         match self.state {
-            HostState::Draining => Some(format!("draining, {} left", counted(self.workers, "worker"))),
+            HostState::Draining => Some(format!("draining, {} left", counted(workers, "worker"))),
             HostState::Cordoned => Some(self.state.to_string()),
             HostState::Open => (!self.has_group).then(|| "no group".to_owned()),
         }

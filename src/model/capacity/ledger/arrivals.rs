@@ -1,6 +1,6 @@
 //! Who may still take something from the hosts: every Machine, every replica that has no Machine yet, and every claim.
 
-use std::slice;
+use std::{cell::LazyCell, ptr, slice};
 
 use foldhash::{HashMap, HashMapExt};
 use jiff::Timestamp;
@@ -13,13 +13,14 @@ use crate::model::{
     observed::{
         infrastructure::{ProxmoxMachine, ProxmoxMachineSpec},
         inventory::Inventory,
-        objects::{IpPoolRef, Machine, MachineDeployment, MachineSet},
+        objects::{IpPoolRef, MachineDeployment, MachineSet, ObjectMeta},
         pve::Guest,
         replacements::Stage,
         world::World,
     },
     resolve::{
         guests::{ListedGuest, locate},
+        known_machines::{KnownMachine, known_machines},
         links::MachineLinks,
         owners::Owners,
         placement::Placement,
@@ -35,7 +36,7 @@ pub struct Arrival<'a> {
     pub proxmox_machine: Option<&'a ProxmoxMachine>,
     /// Its VM, if PVE lists it.
     pub listed: Option<ListedGuest<'a>>,
-    /// The pool of each address that it has been given.
+    /// The pool of each address that it has been given. A finished Machine wants no more, so its own are not looked up.
     pub addresses: &'a [&'a IpPoolRef],
     pub has_node: bool,
     /// It has failed or is being deleted, so it will take nothing more than it has.
@@ -80,23 +81,17 @@ impl Arrival<'_> {
     }
 }
 
-/// A Machine of any cluster whose ProxmoxMachine we have seen. One whose ProxmoxMachine has yet to reach our cache
-/// is not among these, and so is charged as one of its MachineDeployment's replicas.
-struct KnownMachine<'a> {
-    machine: &'a Machine,
-    proxmox_machine: &'a ProxmoxMachine,
-    has_node: bool,
-}
-
 pub fn for_each(world: &World, owners: &Owners<'_>, ours: &[MachineLinks], mut visit: impl FnMut(&Arrival<'_>)) {
     let World {
         inventory, pve, policy, ..
     } = world;
-    let machines = known_machines(world, ours);
+    // A Machine whose ProxmoxMachine has yet to reach our cache is charged as one of its MachineDeployment's replicas.
+    let machines = Vec::from_iter(known_machines(world, ours));
 
-    let addresses = addresses_by_owner(inventory);
-    // Thousands of Machines share a few specs, and resolving one can mean searching PVE's templates.
-    let mut placements: HashMap<(&ObjectKey, &ProxmoxMachineSpec), Placement<'_>> = HashMap::new();
+    let addresses = LazyCell::new(|| addresses_by_owner(inventory));
+    // Thousands of Machines share a few specs, and resolving one can mean searching PVE's templates. Equal specs are
+    // one copy, so its address tells them apart, and is cheaper to hash.
+    let mut placements: HashMap<(&ObjectKey, *const ProxmoxMachineSpec), Placement<'_>> = HashMap::new();
     for &KnownMachine {
         machine,
         proxmox_machine,
@@ -105,15 +100,16 @@ pub fn for_each(world: &World, owners: &Owners<'_>, ours: &[MachineLinks], mut v
     {
         let spec = &*proxmox_machine.spec;
         let placement = placements
-            .entry((&machine.cluster, spec))
+            .entry((&machine.cluster, ptr::from_ref(spec)))
             .or_insert_with(|| Placement::resolve(spec, inventory.proxmox_cluster(&machine.cluster), pve));
+        let own_addresses = (!proxmox_machine.provisioned).then(|| addresses.get(&proxmox_machine.meta.uid));
         visit(&Arrival {
             cluster: &machine.cluster,
             placement,
             count: 1,
             proxmox_machine: Some(proxmox_machine),
             listed: locate(proxmox_machine, placement, pve),
-            addresses: addresses.get(&proxmox_machine.meta.uid).map_or(&[], Vec::as_slice),
+            addresses: own_addresses.flatten().map_or(&[], Vec::as_slice),
             has_node,
             has_ended: machine.meta.deleting || proxmox_machine.failure.is_some(),
             is_our_worker: machine.cluster == policy.cluster && !machine.control_plane,
@@ -160,31 +156,6 @@ pub fn for_each(world: &World, owners: &Owners<'_>, ours: &[MachineLinks], mut v
     }
 }
 
-fn known_machines<'a>(world: &'a World, ours: &'a [MachineLinks]) -> Vec<KnownMachine<'a>> {
-    let ours = ours.iter().filter_map(|links| {
-        Some(KnownMachine {
-            machine: &links.machine,
-            proxmox_machine: links.proxmox_machine.as_deref()?,
-            has_node: links.node.is_some(),
-        })
-    });
-    let all = world.inventory.machines.values();
-    let neighbours = all
-        .filter(|machine| machine.cluster != world.policy.cluster)
-        .filter_map(|machine| {
-            Some(KnownMachine {
-                machine,
-                proxmox_machine: world
-                    .inventory
-                    .proxmox_machines
-                    .get(machine.proxmox_machine.as_ref()?)?,
-                // We cannot see another cluster's Nodes, so we take Cluster API's word.
-                has_node: machine.node_ref.is_some(),
-            })
-        });
-    ours.chain(neighbours).collect()
-}
-
 fn addresses_by_owner(inventory: &Inventory) -> HashMap<&Uid, Vec<&IpPoolRef>> {
     let mut addresses: HashMap<&Uid, Vec<&IpPoolRef>> = HashMap::with_capacity(inventory.ip_address_claims.len());
     for claim in inventory.ip_address_claims.values() {
@@ -199,14 +170,15 @@ fn addresses_by_owner(inventory: &Inventory) -> HashMap<&Uid, Vec<&IpPoolRef>> {
 /// lowered for it, Cluster API will make a replacement, and that needs room of its own.
 fn filled_replicas<'a>(machines: &[KnownMachine<'a>], owners: &Owners<'_>) -> HashMap<&'a Uid, u32> {
     let mut filled = HashMap::new();
-    for &KnownMachine { machine, .. } in machines {
-        let (Some(deployment), Some(set)) = (owners.deployment_of(machine), &machine.meta.owner) else {
+    for siblings in machines.chunk_by(|a, b| a.machine.meta.owner == b.machine.meta.owner) {
+        let [KnownMachine { machine: first, .. }, ..] = siblings else {
             continue;
         };
-        let is_leaving = machine.meta.deleting || deployment.pending_removals.machines.contains(&machine.meta.uid);
-        if !is_leaving {
-            *filled.entry(set).or_default() += 1;
-        }
+        let (Some(deployment), Some(set)) = (owners.deployment_of(first), &first.meta.owner) else {
+            continue;
+        };
+        let is_leaving = |meta: &ObjectMeta| meta.deleting || deployment.pending_removals.machines.contains(&meta.uid);
+        *filled.entry(set).or_default() += count(siblings.iter().filter(|known| !is_leaving(&known.machine.meta)));
     }
     filled
 }

@@ -4,9 +4,9 @@ use crate::model::{
     base::labels::Labels,
     groups::problems::{Problem, ProblemCode},
     observed::{
-        inventory::Table,
         objects::{DEPLOYMENT_LABEL, MachineDeployment},
         pool::{MachineRule, POOL_HOSTS, POOL_LABEL, REVISION_LABEL, SYNCED},
+        table::Table,
         world::World,
     },
     resolve::{
