@@ -1,55 +1,64 @@
 //! A gauge in Prometheus' text format.
 //!
 //! The `prometheus` crate takes over a kilobyte for each series. Twenty pools on twenty hosts have over 10,000, so a
-//! scrape through it would double the heap. These borrow their labels.
+//! scrape through it would double the heap. These keep nothing but their text.
 
-use std::{collections::BTreeMap, fmt};
+use std::{borrow::Cow, fmt};
 
 pub const NAMESPACE: &str = "pve_autoscaler";
 
-pub struct Gauge<'a, const LABELS: usize> {
+pub struct Gauge<const LABELS: usize> {
     name: &'static str,
     help: &'static str,
-    labels: [&'static str; LABELS],
-    series: BTreeMap<[&'a str; LABELS], f64>,
+    /// Sorted, each with its position among a series' values.
+    labels: Vec<(&'static str, usize)>,
+    lines: String,
 }
 
-impl<'a, const LABELS: usize> Gauge<'a, LABELS> {
+impl<const LABELS: usize> Gauge<LABELS> {
     pub fn new(name: &'static str, help: &'static str, labels: [&'static str; LABELS]) -> Self {
+        let mut labels = Vec::from_iter(labels.into_iter().zip(0..));
+        labels.sort_unstable();
         Self {
             name,
             help,
             labels,
-            series: BTreeMap::new(),
+            lines: String::new(),
         }
     }
 
-    /// A series starts at zero.
-    pub fn add(&mut self, labels: [&'a str; LABELS], value: impl Into<f64>) {
-        *self.series.entry(labels).or_default() += value.into();
+    /// Each series must be added only once.
+    pub fn add(&mut self, labels: [&str; LABELS], value: impl Into<f64>) {
+        self.lines.extend([NAMESPACE, "_", self.name]);
+        let mut separator = "{";
+        for &(label, position) in &self.labels {
+            self.lines
+                .extend([separator, label, "=\"", &escaped(labels[position]), "\""]);
+            separator = ",";
+        }
+        self.lines.extend(["} ", &value.into().to_string(), "\n"]);
     }
 }
 
-impl<const LABELS: usize> fmt::Display for Gauge<'_, LABELS> {
+impl<const LABELS: usize> fmt::Display for Gauge<LABELS> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { name, help, .. } = self;
-        if !self.series.is_empty() {
+        let Self { name, help, lines, .. } = self;
+        if !lines.is_empty() {
             writeln!(f, "# HELP {NAMESPACE}_{name} {help}")?;
             writeln!(f, "# TYPE {NAMESPACE}_{name} gauge")?;
         }
-        for (texts, value) in &self.series {
-            let by_name = BTreeMap::from_iter(self.labels.iter().zip(texts));
-            let pairs = by_name
-                .iter()
-                .map(|(label, text)| format!("{label}=\"{}\"", escaped(text)));
-            writeln!(f, "{NAMESPACE}_{name}{{{}}} {value}", Vec::from_iter(pairs).join(","))?;
-        }
-        Ok(())
+        f.write_str(lines)
     }
 }
 
-fn escaped(text: &str) -> String {
-    text.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n")
+fn escaped(text: &str) -> Cow<'_, str> {
+    if !text.bytes().any(|byte| matches!(byte, b'\\' | b'"' | b'\n')) {
+        return text.into();
+    }
+    text.replace('\\', r"\\")
+        .replace('"', r#"\""#)
+        .replace('\n', r"\n")
+        .into()
 }
 
 #[cfg(test)]
@@ -60,10 +69,9 @@ mod tests {
 
     #[test]
     fn it_writes_what_the_prometheus_crate_does() {
-        let cases: [&[([&str; 2], f64)]; 4] = [
+        let cases: [&[([&str; 2], f64)]; 3] = [
             &[],
             &[(["a", "max"], 137_438_953_472.0), (["b", "min"], 0.25)],
-            &[(["a", "twice"], 1.0), (["a", "twice"], 1.0)],
             &[(["\"} 1\nup{a=\"\\", ""], 0.0), (["é", "x"], 1.0)],
         ];
         for series in cases {

@@ -1,6 +1,9 @@
 //! Gauges, made afresh for each scrape, so that a series goes when its group or host does.
 
-use std::fmt::{self, Write};
+use std::{
+    collections::BTreeMap,
+    fmt::{self, Write},
+};
 
 use strum::VariantArray;
 
@@ -171,11 +174,13 @@ fn write_pools(text: &mut String, pools: &[PoolReport]) -> fmt::Result {
 
 fn write_problems(text: &mut String, problems: &[ProblemReport]) -> fmt::Result {
     let mut gauge = Gauge::new("problems", "Faults that a person has to mend.", ["group", "code"]);
+    let mut counts: BTreeMap<[&str; 2], u32> = BTreeMap::new();
     for problem in problems {
-        gauge.add(
-            [problem.group.as_deref().unwrap_or_default(), problem.code.into_str()],
-            1,
-        );
+        let group = problem.group.as_deref().unwrap_or_default();
+        *counts.entry([group, problem.code.into_str()]).or_default() += 1;
+    }
+    for (labels, count) in counts {
+        gauge.add(labels, count);
     }
     write!(text, "{gauge}")
 }

@@ -1,13 +1,21 @@
 //! Counters and histograms. Gauges are worked out at scrape time, in `gauges`.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use prometheus::{
     Gauge, Histogram, HistogramOpts, HistogramVec, IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder,
     core::{Collector, MetricVec, MetricVecBuilder},
     exponential_buckets,
+    proto::{Metric, MetricFamily},
 };
+
+use tokio::runtime::{Handle, RuntimeMetrics};
 
 use super::{exposition::NAMESPACE, gauges};
 use crate::{
@@ -37,6 +45,8 @@ pub struct Metrics {
     snapshot_seconds: Histogram,
     last_refresh: Gauge,
     tasks: Gauge,
+    /// Those beside the one that renders.
+    other_runtimes: Mutex<Vec<RuntimeMetrics>>,
 }
 
 impl Metrics {
@@ -115,7 +125,12 @@ impl Metrics {
                 Gauge::with_opts(opts("tasks", "Asynchronous tasks that are alive."))?,
             )?,
             registry,
+            other_runtimes: Mutex::default(),
         })
+    }
+
+    pub fn count_tasks_of(&self, runtime: RuntimeMetrics) {
+        self.other_runtimes.lock().push(runtime);
     }
 
     pub fn upstream_hook(self: &Arc<Self>, api: &'static str) -> RequestHook {
@@ -169,31 +184,38 @@ impl Metrics {
     }
 
     pub fn render(&self, report: &Report) -> prometheus::Result<String> {
-        self.tasks
-            .set(tokio::runtime::Handle::try_current().map_or(0, |runtime| runtime.metrics().num_alive_tasks()) as f64);
-        forget_departed(&self.decisions, report);
-        forget_departed(&self.provision, report);
-        let mut text = TextEncoder::new().encode_to_string(&self.registry.gather())?;
+        let here = Handle::try_current().map_or(0, |runtime| runtime.metrics().num_alive_tasks());
+        let elsewhere: usize = self
+            .other_runtimes
+            .lock()
+            .iter()
+            .map(RuntimeMetrics::num_alive_tasks)
+            .sum();
+        self.tasks.set((here + elsewhere) as f64);
+        let groups = HashSet::from_iter(report.groups.iter().map(|group| group.name.as_str()));
+        let mut families = self.registry.gather();
+        let mut series = families.iter().flat_map(MetricFamily::get_metric);
+        if series.any(|series| is_of_departed_group(series, &groups)) {
+            forget_departed(&self.decisions, &groups);
+            forget_departed(&self.provision, &groups);
+            families = self.registry.gather();
+        }
+        let mut text = TextEncoder::new().encode_to_string(&families)?;
         gauges::write(&mut text, report).map_err(|error| prometheus::Error::Msg(error.to_string()))?;
         Ok(text)
     }
 }
 
-fn forget_departed<T: MetricVecBuilder>(vector: &MetricVec<T>, report: &Report) {
-    for family in vector.collect() {
-        for series in family.get_metric() {
-            let labels: HashMap<&str, &str> = series
-                .get_label()
-                .iter()
-                .map(|pair| (pair.name(), pair.value()))
-                .collect();
-            if report
-                .groups
-                .iter()
-                .all(|group| labels.get("group") != Some(&group.name.as_str()))
-            {
-                let _ = vector.remove(&labels);
-            }
-        }
+fn is_of_departed_group(series: &Metric, groups: &HashSet<&str>) -> bool {
+    let mut labels = series.get_label().iter();
+    labels.any(|label| label.name() == "group" && !groups.contains(label.value()))
+}
+
+fn forget_departed<T: MetricVecBuilder>(vector: &MetricVec<T>, groups: &HashSet<&str>) {
+    let families = vector.collect();
+    let series = families.iter().flat_map(MetricFamily::get_metric);
+    for series in series.filter(|series| is_of_departed_group(series, groups)) {
+        let labels = series.get_label().iter().map(|label| (label.name(), label.value()));
+        let _ = vector.remove(&labels.collect::<HashMap<_, _>>());
     }
 }
