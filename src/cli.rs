@@ -58,8 +58,7 @@ fn execute() -> anyhow::Result<ExitCode> {
         Usage(format!("{} (see --help)", cause.trim_start_matches("error: ")))
     })?;
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
-    // Snapshots are built on the blocking pool. The rest is light, and handing a call from one thread to another
-    // costs more than answering it.
+    // Snapshots are built on the blocking pool, and gRPC has a thread of its own. The rest is light.
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(1)
         .enable_all()

@@ -1,13 +1,14 @@
 //! The long-running provider: gRPC for cluster-autoscaler, HTTP for everybody else.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{fmt::Display, sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow, ensure};
 use jiff::Timestamp;
 use tokio::{
     net::TcpListener,
+    runtime,
     signal::unix::{SignalKind, signal},
-    time,
+    task, time,
 };
 use tokio_util::sync::CancellationToken;
 
@@ -44,9 +45,14 @@ pub async fn run(settings: Settings, server: ServerSettings) -> anyhow::Result<(
     let tls = server.tls.map(Tls::load).transpose()?;
     let insecure = settings.pve.insecure;
     let mut session = Session::start(settings).await?;
-    let grpc_listener = bind("--grpc-listen", server.grpc_listen).await?;
-    let http_listener = bind("--http-listen", server.http_listen).await?;
-    let grpc = grpc_listener.local_addr()?;
+    let (grpc_listener, grpc) = server
+        .grpc_listen
+        .bind()
+        .await
+        .with_context(|| cannot_listen(&server.grpc_listen, "--grpc-listen"))?;
+    let http_listener = TcpListener::bind(server.http_listen)
+        .await
+        .with_context(|| cannot_listen(&server.http_listen, "--http-listen"))?;
     let http = http_listener.local_addr()?;
     tracing::info!(%grpc, %http, version = env!("CARGO_PKG_VERSION"), "listening");
     if insecure {
@@ -68,7 +74,11 @@ pub async fn run(settings: Settings, server: ServerSettings) -> anyhow::Result<(
     let metrics = session.metrics.clone();
     let on_call = Arc::new(move |method, code, took| metrics.call(method, code, took));
     let shutdown = CancellationToken::new();
-    let mut grpc = tokio::spawn(grpc::serve(grpc_listener, tls, provider, on_call, shutdown.clone()));
+    // Reads have a thread to themselves, so that none waits while a reply of PVE's is parsed or a scrape is rendered.
+    let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
+    session.metrics.count_tasks_of(runtime.metrics());
+    let serving = grpc::serve(grpc_listener, tls, provider, on_call, shutdown.clone());
+    let mut grpc = task::spawn_blocking(move || runtime.block_on(serving));
 
     let result = tokio::select! {
         () = terminated => Ok(()),
@@ -82,10 +92,8 @@ pub async fn run(settings: Settings, server: ServerSettings) -> anyhow::Result<(
     result
 }
 
-async fn bind(flag: &str, address: SocketAddr) -> anyhow::Result<TcpListener> {
-    TcpListener::bind(address)
-        .await
-        .with_context(|| format!("cannot listen on {address}; choose another {flag}"))
+fn cannot_listen(address: &impl Display, flag: &str) -> String {
+    format!("cannot listen on {address}; choose another {flag}")
 }
 
 /// Returns only on a failure.

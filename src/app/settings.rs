@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use crate::{
-    grpc::TlsFiles,
+    grpc::{Address, TlsFiles},
     model::{base::ids::ObjectKey, observed::policy::Policy},
     pve::Access,
 };
@@ -20,7 +20,7 @@ pub struct Settings {
 }
 
 pub struct ServerSettings {
-    pub grpc_listen: SocketAddr,
+    pub grpc_listen: Address,
     pub tls: Option<TlsFiles>,
     pub http_listen: SocketAddr,
     pub public_status: bool,

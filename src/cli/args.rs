@@ -6,6 +6,7 @@ use clap::{Arg, Args, Parser, Subcommand, ValueEnum};
 
 use super::values::{Percentage, Setting, flag};
 use crate::{
+    grpc::Address,
     model::base::{ids::ObjectKey, selector::Selector, units::Bytes},
     pve::Fingerprint,
 };
@@ -269,9 +270,9 @@ pub struct SourceArgs {
 
 #[derive(Args)]
 pub struct ServerArgs {
-    /// Beyond loopback it needs the three TLS flags or --insecure-grpc [default: 127.0.0.1:8086]
-    #[arg(long, value_name = "ADDRESS", env = "PVE_AUTOSCALER_GRPC_LISTEN", value_parser = flag::<SocketAddr>)]
-    pub grpc_listen: Option<SocketAddr>,
+    /// HOST:PORT, or unix-abstract:NAME for a socket. Beyond loopback it needs the three TLS flags or --insecure-grpc [default: 127.0.0.1:8086]
+    #[arg(long, value_name = "ADDRESS", env = "PVE_AUTOSCALER_GRPC_LISTEN", value_parser = flag::<Address>)]
+    pub grpc_listen: Option<Address>,
     /// The gRPC server's certificate
     #[arg(long, value_name = "FILE", env = "PVE_AUTOSCALER_TLS_CERT")]
     pub tls_cert: Option<PathBuf>,

@@ -19,6 +19,7 @@ use super::{
     values::{Percentage, Setting},
 };
 use crate::{
+    grpc::Address,
     model::{
         base::{
             ids::{HostName, ObjectKey},
@@ -50,7 +51,7 @@ pub struct Config {
     pub workload_kubeconfig: One<PathBuf>,
     pub watch_timeout: One<Duration>,
     pub replacement_timeout: One<Duration>,
-    pub grpc_listen: One<SocketAddr>,
+    pub grpc_listen: One<Address>,
     pub tls_cert: One<PathBuf>,
     pub tls_key: One<PathBuf>,
     pub tls_client_ca: One<PathBuf>,

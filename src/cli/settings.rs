@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     app::{ServerSettings, Settings},
-    grpc::TlsFiles,
+    grpc::{Address, TlsFiles},
     model::{
         base::{ids::ObjectKey, labels::items},
         observed::policy::Policy,
@@ -173,13 +173,16 @@ impl Settings {
 impl ServerSettings {
     fn merge(args: ServerArgs, file: &mut Config) -> Result<Self, Usage> {
         let loopback = |port| SocketAddr::from((Ipv4Addr::LOCALHOST, port));
-        let grpc_listen = args.grpc_listen.or(file.grpc_listen.0).unwrap_or(loopback(8086));
+        let grpc_listen = args
+            .grpc_listen
+            .or(file.grpc_listen.0.take())
+            .unwrap_or(Address::Tcp(loopback(8086)));
         let insecure = args.insecure_grpc.or(file.insecure_grpc.0).unwrap_or(false);
         let cert = args.tls_cert.or(file.tls_cert.0.take());
         let key = args.tls_key.or(file.tls_key.0.take());
         let tls = match (cert, key, args.tls_client_ca.or(file.tls_client_ca.0.take())) {
             (Some(cert), Some(key), Some(client_ca)) => Some(TlsFiles { cert, key, client_ca }),
-            (None, None, None) if insecure || grpc_listen.ip().to_canonical().is_loopback() => None,
+            (None, None, None) if insecure || grpc_listen.is_local() => None,
             (None, None, None) => {
                 return Err(Usage(format!(
                     "anybody who reaches {grpc_listen} could remove nodes; set --tls-cert, --tls-key and --tls-client-ca, or --insecure-grpc"

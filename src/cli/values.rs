@@ -2,6 +2,7 @@
 
 use std::{net::SocketAddr, str::FromStr, time::Duration};
 
+use crate::grpc::Address;
 use crate::model::{
     base::{
         ids::ObjectKey,
@@ -140,6 +141,21 @@ impl Setting for SocketAddr {
             |port| format!("0.0.0.0:{port}"),
         );
         expect(full.parse().ok(), text, "an address and port, such as 127.0.0.1:8086")
+    }
+}
+
+impl Setting for Address {
+    fn parse(text: &str) -> Result<Self, String> {
+        let address = match text.strip_prefix(Self::ABSTRACT_SCHEME) {
+            Some("") => None,
+            Some(name) => Some(Self::Abstract(name.to_owned())),
+            None => SocketAddr::parse(text).ok().map(Self::Tcp),
+        };
+        expect(
+            address,
+            text,
+            "an address and port, such as 127.0.0.1:8086, or unix-abstract:NAME",
+        )
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::{
     collections::VecDeque,
-    convert::Infallible,
     io,
     pin::Pin,
     sync::{
@@ -14,20 +13,20 @@ use std::{
 };
 
 use futures::{
-    FutureExt, Stream,
+    FutureExt,
     future::{BoxFuture, Fuse},
-    stream,
 };
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
-    net::{TcpListener, TcpStream},
     task::{self, AbortHandle, JoinSet},
     time,
 };
 use tokio_util::sync::CancellationToken;
-use tonic::transport::server::Connected;
 
-use super::Tls;
+use super::{
+    Tls,
+    socket::{Io, Listener, Socket},
+};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 /// Beyond this the oldest handshake is dropped, so that idle sockets cannot lock a real caller out.
@@ -38,17 +37,14 @@ const MAX_CONNECTIONS: usize = 128;
 const FIRST_CALL_TIMEOUT: Duration = Duration::from_secs(10);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
-trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
-
 pub struct Connection {
     io: Box<dyn Io>,
-    peer: Arc<Peer>,
+    pub peer: Arc<Peer>,
     /// Ends when the peer has had its time, or must make way.
     grace: Fuse<BoxFuture<'static, ()>>,
 }
 
-/// The other end of a connection. Each of its requests carries this.
+/// The other end of a connection.
 #[derive(Default)]
 pub struct Peer {
     has_called: AtomicBool,
@@ -81,8 +77,8 @@ impl Connection {
     }
 }
 
-struct Acceptor {
-    listener: TcpListener,
+pub struct Acceptor {
+    listener: Listener,
     tls: Option<Arc<Tls>>,
     handshakes: JoinSet<io::Result<Box<dyn Io>>>,
     oldest_first: VecDeque<AbortHandle>,
@@ -90,21 +86,18 @@ struct Acceptor {
     peers: Vec<Weak<Peer>>,
 }
 
-pub fn incoming(listener: TcpListener, tls: Option<Arc<Tls>>) -> impl Stream<Item = Result<Connection, Infallible>> {
-    let acceptor = Acceptor {
-        listener,
-        tls,
-        handshakes: JoinSet::new(),
-        oldest_first: VecDeque::new(),
-        peers: Vec::new(),
-    };
-    stream::unfold(acceptor, |mut acceptor| async move {
-        Some((Ok(acceptor.next().await), acceptor))
-    })
-}
-
 impl Acceptor {
-    async fn next(&mut self) -> Connection {
+    pub fn new(listener: Listener, tls: Option<Tls>) -> Self {
+        Self {
+            listener,
+            tls: tls.map(Arc::new),
+            handshakes: JoinSet::new(),
+            oldest_first: VecDeque::new(),
+            peers: Vec::new(),
+        }
+    }
+
+    pub async fn next(&mut self) -> Connection {
         loop {
             tokio::select! {
                 biased;
@@ -117,7 +110,7 @@ impl Acceptor {
                     _ => {}
                 },
                 accepted = self.listener.accept() => match accepted {
-                    Ok((socket, _)) => {
+                    Ok(socket) => {
                         self.begin(socket);
                         // A dropped socket is closed by its own task, which must get its turn before the next is taken.
                         task::yield_now().await;
@@ -146,7 +139,7 @@ impl Acceptor {
         Some(peer)
     }
 
-    fn begin(&mut self, socket: TcpStream) {
+    fn begin(&mut self, socket: Socket) {
         self.oldest_first.retain(|handshake| !handshake.is_finished());
         if self.oldest_first.len() >= MAX_HANDSHAKES {
             self.oldest_first.pop_front().inspect(AbortHandle::abort);
@@ -157,22 +150,12 @@ impl Acceptor {
     }
 }
 
-async fn handshake(socket: TcpStream, tls: Option<Arc<Tls>>) -> io::Result<Box<dyn Io>> {
-    // Nagle's algorithm would add about 40 ms to calls.
-    socket.set_nodelay(true)?;
-    socket.peek(&mut [0]).await?;
+async fn handshake(socket: Socket, tls: Option<Arc<Tls>>) -> io::Result<Box<dyn Io>> {
+    let io = socket.spoken_to().await?;
     Ok(match tls {
-        Some(tls) => Box::new(tls.acceptor().accept(socket).await?),
-        None => Box::new(socket),
+        Some(tls) => Box::new(tls.acceptor().accept(io).await?),
+        None => io,
     })
-}
-
-impl Connected for Connection {
-    type ConnectInfo = Arc<Peer>;
-
-    fn connect_info(&self) -> Arc<Peer> {
-        self.peer.clone()
-    }
 }
 
 impl AsyncRead for Connection {

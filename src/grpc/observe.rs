@@ -2,15 +2,10 @@
 
 use std::{
     sync::Arc,
-    task::{Context, Poll},
     time::{Duration, Instant},
 };
 
-use futures::future::BoxFuture;
-use http::{Request, Response};
-use tower::Service;
-
-use super::listener::Peer;
+use http::Response;
 
 pub type CallHook = Arc<dyn Fn(&'static str, &'static str, Duration) + Send + Sync>;
 
@@ -54,14 +49,8 @@ const CODES: &[&str] = &[
     "UNAUTHENTICATED",
 ];
 
-#[derive(Clone)]
-pub struct Observed<S> {
-    pub inner: S,
-    pub on_call: CallHook,
-}
-
 /// Reports when dropped, so that a call whose caller hung up counts as cancelled.
-struct Call {
+pub struct Call {
     method: &'static str,
     code: &'static str,
     started: Instant,
@@ -69,8 +58,18 @@ struct Call {
 }
 
 impl Call {
+    pub fn begin(path: &str, on_call: CallHook) -> Self {
+        let name = path.rsplit('/').next();
+        Self {
+            method: METHODS.iter().find(|method| Some(**method) == name).unwrap_or(&"other"),
+            code: "CANCELLED",
+            started: Instant::now(),
+            on_call,
+        }
+    }
+
     /// A unary call's error comes in the headers. Success comes later, in the trailers.
-    fn answered<B>(mut self, response: &Response<B>) {
+    pub fn answered<B>(mut self, response: &Response<B>) {
         let number = response
             .headers()
             .get("grpc-status")
@@ -82,34 +81,5 @@ impl Call {
 impl Drop for Call {
     fn drop(&mut self) {
         (self.on_call)(self.method, self.code, self.started.elapsed());
-    }
-}
-
-impl<S, In, Out> Service<Request<In>> for Observed<S>
-where
-    S: Service<Request<In>, Response = Response<Out>, Future: Send + 'static>,
-{
-    type Response = S::Response;
-    type Error = S::Error;
-    type Future = BoxFuture<'static, Result<S::Response, S::Error>>;
-
-    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
-        self.inner.poll_ready(context)
-    }
-
-    fn call(&mut self, request: Request<In>) -> Self::Future {
-        if let Some(peer) = request.extensions().get::<Arc<Peer>>() {
-            peer.note_call();
-        }
-        let name = request.uri().path().rsplit('/').next();
-        let method = METHODS.iter().find(|method| Some(**method) == name).unwrap_or(&"other");
-        let call = Call {
-            method,
-            code: "CANCELLED",
-            started: Instant::now(),
-            on_call: self.on_call.clone(),
-        };
-        let response = self.inner.call(request);
-        Box::pin(async move { response.await.inspect(|response| call.answered(response)) })
     }
 }

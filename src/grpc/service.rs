@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use tokio::runtime::Handle;
 use tonic::{Request, Response, Status};
 
 use super::{
@@ -27,17 +28,21 @@ type Answer<T> = Result<Response<T>, Status>;
 pub struct Provider {
     pub cache: Arc<Cache>,
     writer: Arc<Writer>,
-    on_refresh: Box<dyn Fn() + Send + Sync>,
+    on_refresh: Arc<dyn Fn() + Send + Sync>,
+    /// Where scans and writes run, so that no read waits for them.
+    background: Handle,
     scan: Scan,
 }
 
 impl Provider {
-    /// `on_refresh` is told of each scan. Only the active replica has any.
+    /// `on_refresh` is told of each scan. Only the active replica has any. Scans and writes run on the
+    /// runtime that calls this.
     pub fn new(cache: Arc<Cache>, writer: Arc<Writer>, on_refresh: impl Fn() + Send + Sync + 'static) -> Self {
         Self {
             cache,
             writer,
-            on_refresh: Box::new(on_refresh),
+            on_refresh: Arc::new(on_refresh),
+            background: Handle::current(),
             scan: Scan::default(),
         }
     }
@@ -48,6 +53,14 @@ impl Provider {
             .is_ready()
             .then(|| self.cache.snapshot())
             .ok_or_else(|| Status::unavailable("the provider is still starting"))
+    }
+
+    async fn write<Work>(&self, work: impl FnOnce(Arc<Writer>) -> Work) -> Result<(), Status>
+    where
+        Work: Future<Output = Result<(), WriteError>> + Send + 'static,
+    {
+        let result = self.background.spawn(work(self.writer.clone())).await;
+        result.map_err(wire::internal)?.map_err(wire::status)
     }
 
     fn with_group<T>(&self, id: &str, answer: impl FnOnce(&NodeGroup) -> Result<T, Status>) -> Result<T, Status> {
@@ -79,11 +92,17 @@ impl CloudProvider for Provider {
     async fn refresh(&self, _: Request<pb::RefreshRequest>) -> Answer<pb::RefreshResponse> {
         self.snapshot()?;
         let cache = self.cache.clone();
-        let snapshot = tokio::task::spawn_blocking(move || cache.begin_scan()).await;
-        let snapshot = snapshot.map_err(|error| Status::internal(error.to_string()))?;
+        let writer = self.writer.clone();
+        let on_refresh = self.on_refresh.clone();
+        let begin_scan = move || {
+            writer.begin_upkeep(&cache.begin_scan());
+            on_refresh();
+        };
         self.scan.begin();
-        self.writer.begin_upkeep(&snapshot);
-        (self.on_refresh)();
+        self.background
+            .spawn_blocking(begin_scan)
+            .await
+            .map_err(wire::internal)?;
         Ok(Response::new(pb::RefreshResponse {}))
     }
 
@@ -176,10 +195,12 @@ impl CloudProvider for Provider {
                 "delta is {delta}, but must be above zero and keep the size within 32 bits"
             )));
         }
-        self.writer
-            .increase(id.as_str().into(), delta.unsigned_abs(), deadline)
-            .await
-            .map_err(wire::status)?;
+        self.write(async move |writer| {
+            writer
+                .increase(id.as_str().into(), delta.unsigned_abs(), deadline)
+                .await
+        })
+        .await?;
         Ok(Response::new(pb::NodeGroupIncreaseSizeResponse {}))
     }
 
@@ -198,10 +219,8 @@ impl CloudProvider for Provider {
             return Err(Status::invalid_argument("each node needs a name or a providerID"));
         }
 
-        self.writer
-            .delete(id.as_str().into(), nodes, deadline)
-            .await
-            .map_err(wire::status)?;
+        self.write(async move |writer| writer.delete(id.as_str().into(), nodes, deadline).await)
+            .await?;
         Ok(Response::new(pb::NodeGroupDeleteNodesResponse {}))
     }
 
@@ -218,9 +237,13 @@ impl CloudProvider for Provider {
                 i32::MIN
             )));
         }
-        self.writer
-            .decrease(id.as_str().into(), delta.unsigned_abs(), deadline)
-            .await;
+        self.write(async move |writer| {
+            writer
+                .decrease(id.as_str().into(), delta.unsigned_abs(), deadline)
+                .await;
+            Ok(())
+        })
+        .await?;
         Ok(Response::new(pb::NodeGroupDecreaseTargetSizeResponse {}))
     }
 

@@ -171,6 +171,10 @@ pub fn timeout(text: &str) -> Option<Duration> {
     unit.checked_mul(digits.parse().ok()?)
 }
 
+pub fn internal(error: tokio::task::JoinError) -> Status {
+    Status::internal(error.to_string())
+}
+
 pub fn status(error: WriteError) -> Status {
     let message = error.to_string();
     match error {

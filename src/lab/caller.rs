@@ -21,6 +21,11 @@ pub struct Caller {
     timeout: Option<Duration>,
 }
 
+/// For `--grpc-listen`, and of no other provider on this machine.
+pub fn free_socket() -> String {
+    format!("unix-abstract:lab-{}", fastrand::u64(..))
+}
+
 pub fn id(group: &str) -> String {
     format!("MachineDeployment/{}/{group}", namespace_of(group))
 }
@@ -55,7 +60,10 @@ impl Caller {
             Some(tls) => Endpoint::from_shared(format!("https://{address}"))
                 .unwrap()
                 .tls_config(tls),
-            None => Endpoint::from_shared(format!("http://{address}")),
+            None => Endpoint::from_shared(match address.strip_prefix("unix-abstract:") {
+                Some(name) => format!("unix:\0{name}"),
+                None => format!("http://{address}"),
+            }),
         };
         Self {
             channel: endpoint.unwrap().connect_lazy(),

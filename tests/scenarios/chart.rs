@@ -100,7 +100,12 @@ async fn the_sidecar_follows_the_kubernetes_version_and_contradictions_stop_the_
     );
     let old = render(&["--kube-version=1.28.0"]).await.out;
     assert!(old.contains("name: provider") && !old.contains("initContainers"));
-    assert!(old.contains("    address: 127.0.0.1:8086\n    grpc_timeout: 20s\n"));
+    assert!(old.contains("    address: unix-abstract:pve-autoscaler\n    grpc_timeout: 20s\n"));
+    assert!(old.contains("--grpc-listen=unix-abstract:pve-autoscaler"));
+    let on_a_port = render(&["--set", "provider.flags.grpc-listen=127.0.0.1:9000"])
+        .await
+        .out;
+    assert!(on_a_port.contains("    address: 127.0.0.1:9000\n"));
     assert!(old.contains("--max-total-unready-percentage=100") && old.matches("-unready-").count() == 1);
     let own_brake = render(&["--set", "clusterAutoscaler.flags.max-total-unready-percentage=60"])
         .await

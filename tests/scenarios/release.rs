@@ -1,12 +1,13 @@
 //! A Helm release on a real API server, with its containers run as processes.
 //!
-//! They get the rendered arguments, environment and files. Only paths and ports are moved, and a kubeconfig with the
+//! They get the rendered arguments, environment and files. Only paths and addresses are moved, and a kubeconfig with the
 //! ServiceAccount's token stands in for the pod's own mount.
 
 use std::process::Command;
 
 use pve_autoscaler::lab::{
     autoscaler::Autoscaler,
+    caller::free_socket,
     certs::Authority,
     kube::{Kube, Real},
 };
@@ -162,12 +163,15 @@ impl<'a> Release<'a> {
     }
 
     pub async fn provider(&self) -> Command {
-        let on_loopback = |arg: String| {
-            arg.split_once("-listen=")
-                .map_or(arg.clone(), |(flag, _)| format!("{flag}-listen=127.0.0.1:0"))
+        let on_a_free_address = |arg: String| match arg.split_once("-listen=") {
+            Some((flag, address)) if address.starts_with("unix-abstract:") => {
+                format!("{flag}-listen={}", free_socket())
+            }
+            Some((flag, _)) => format!("{flag}-listen=127.0.0.1:0"),
+            None => arg,
         };
         let mut command = self.exec().await;
-        command.args(self.args("provider").into_iter().map(on_loopback));
+        command.args(self.args("provider").into_iter().map(on_a_free_address));
         command
     }
 

@@ -39,6 +39,8 @@ async fn wrong_usage_exits_with_2() {
         ("--pve-url=https://root:hunter2@pve.invalid", "PROXMOX_TOKEN"),
         ("--pve-fingerprint=ab:cd", "64 hex digits"),
         ("--grpc-listen=0.0.0.0:0", "--insecure-grpc"),
+        ("--grpc-listen=unix:///run/grpc", "unix-abstract:NAME"),
+        ("--grpc-listen=unix-abstract:", "unix-abstract:NAME"),
         ("--tls-cert=x", "--tls-client-ca"),
         ("--cluster-name=", "--cluster-name"),
     ] {

@@ -1,6 +1,9 @@
 //! The gRPC port: mutual TLS, its bounds, health and reflection.
 
-use pve_autoscaler::lab::{caller::Caller, certs::Authority};
+use pve_autoscaler::lab::{
+    caller::{Caller, free_socket},
+    certs::Authority,
+};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
@@ -161,4 +164,27 @@ async fn health_and_reflection_are_served() {
         .await
         .unwrap();
     assert!(format!("{:?}", replies.get_mut().message().await).contains("externalgrpc.CloudProvider"));
+}
+
+#[tokio::test]
+async fn a_unix_socket_has_one_provider_and_is_free_again_once_that_is_killed() {
+    let lab = lab_with(|_| {}).await;
+    let address = free_socket();
+    let flags = ["--grpc-listen", &address];
+    let first = serve(&lab, &flags).await;
+    assert_eq!((&first.grpc, first.groups().await.len()), (&address, 2));
+
+    let second = run(command(
+        &lab,
+        &["serve", "--http-listen=127.0.0.1:0", flags[0], flags[1]],
+    ))
+    .await;
+    assert!(
+        second.code == Some(1) && second.err.contains("choose another --grpc-listen"),
+        "{}",
+        second.err
+    );
+
+    drop(first);
+    assert_eq!(serve(&lab, &flags).await.groups().await.len(), 2);
 }

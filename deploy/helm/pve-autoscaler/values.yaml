@@ -18,7 +18,7 @@ workloadKubeconfig:
   secretName: ""
   key: value
 
-# sidecar:  one pod, with gRPC on loopback.
+# sidecar:  one pod, with gRPC on a Unix socket. For a port, set provider.flags.grpc-listen to 127.0.0.1:8086.
 # separate: two Deployments, with mutual TLS between them (see tls).
 topology: sidecar
 

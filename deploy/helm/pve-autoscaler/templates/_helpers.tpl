@@ -55,7 +55,7 @@ app.kubernetes.io/component: {{ last . }}
   "namespace" (include "pve-autoscaler.clusterNamespace" .)
   "config" "/etc/pve-autoscaler/config/config.yaml"
   "pve-credentials-dir" "/etc/pve-autoscaler/proxmox"
-  "grpc-listen" "127.0.0.1:8086"
+  "grpc-listen" "unix-abstract:pve-autoscaler"
   "http-listen" "0.0.0.0:8087" -}}
 {{- if eq .Values.mode "management" -}}
   {{- $_ := set $flags "workload-kubeconfig" "/etc/pve-autoscaler/workload/kubeconfig" -}}
@@ -146,11 +146,14 @@ Its brake for unready Nodes is off, as the provider has one that can tell a dead
 {{- end -}}
 
 {{- define "pve-autoscaler.cloudConfig" -}}
+{{- $listen := get (include "pve-autoscaler.providerFlags" . | fromYaml) "grpc-listen" -}}
 {{- if eq .Values.topology "separate" -}}
 address: {{ include "pve-autoscaler.serviceHost" . }}:{{ include "pve-autoscaler.grpcPort" . }}
 cert: /etc/pve-autoscaler/tls/tls.crt
 key: /etc/pve-autoscaler/tls/tls.key
 cacert: /etc/pve-autoscaler/tls/ca.crt
+{{- else if hasPrefix "unix-abstract:" $listen -}}
+address: {{ $listen }}
 {{- else -}}
 address: 127.0.0.1:{{ include "pve-autoscaler.grpcPort" . }}
 {{- end -}}

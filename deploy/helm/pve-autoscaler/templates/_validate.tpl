@@ -31,7 +31,7 @@
 {{- $ownCertificates := or $v.tls.serverSecret $v.tls.clientSecret -}}
 {{- if eq $v.topology "sidecar" -}}
   {{- if or $v.tls.certManager.enabled $ownCertificates -}}
-    {{- fail "tls is set, but topology sidecar talks over loopback without it: set topology to separate, or remove tls." -}}
+    {{- fail "tls is set, but topology sidecar talks within its pod without it: set topology to separate, or remove tls." -}}
   {{- end -}}
 {{- else if and $v.tls.certManager.enabled $ownCertificates -}}
   {{- fail "Certificates come from tls.certManager or from tls.serverSecret and tls.clientSecret, not from both." -}}
