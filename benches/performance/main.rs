@@ -9,6 +9,7 @@
 
 mod clusters;
 mod fleet;
+mod floor;
 mod footprint;
 mod peers;
 mod pools;

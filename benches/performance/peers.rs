@@ -5,17 +5,19 @@ use std::time::{Duration, Instant};
 use pve_autoscaler::lab::{
     Lab, Options,
     autoscaler::Autoscaler,
+    caller::free_socket,
     kube::{Flavour, Real},
     provider::Provider,
 };
 use serde_json::json;
 use tokio::time;
 
-use crate::{fleet, footprint};
+use crate::{fleet, floor::Floor, footprint};
 
 /// cluster-autoscaler waits fifteen minutes for a Machine, and this lets it do so twice.
 const PATIENCE: Duration = Duration::from_secs(33 * 60);
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 9;
+const LOOPS_IN_A_ROUND: f64 = 7.0;
 const UNTHROTTLED: [&str; 2] = ["--kube-client-qps=10000", "--kube-client-burst=10000"];
 
 pub async fn on_its_own_server() -> Options {
@@ -25,11 +27,12 @@ pub async fn on_its_own_server() -> Options {
     }
 }
 
-pub fn autoscaler(lab: &Lab, ours: Option<&Provider>, flags: &[&str]) -> Autoscaler {
-    let provider = match ours {
-        Some(ours) => format!(
+/// With the `externalgrpc` provider at that address, or else with the built-in one.
+pub fn autoscaler(lab: &Lab, address: Option<&str>, flags: &[&str]) -> Autoscaler {
+    let provider = match address {
+        Some(address) => format!(
             "--cloud-provider=externalgrpc --cloud-config={}",
-            lab.write("cloud-config", &format!("address: {}\ngrpc_timeout: 20s", ours.grpc))
+            lab.write("cloud-config", &format!("address: {address}\ngrpc_timeout: 20s"))
         ),
         None => "--cloud-provider=clusterapi --node-group-auto-discovery=clusterapi:clusterName=lab1,namespace=default"
             .to_owned(),
@@ -80,51 +83,56 @@ pub async fn idle_loop() {
         let name = node["metadata"]["name"].as_str().unwrap();
         lab.add_pod(name, 1800, Some(name)).await;
     }
-    let provider = crate::serve(lab, "admin-kubeconfig").await;
-    // The two that are close take turns, so that a slow spell of the machine's falls on both.
-    let (mut ours, mut unthrottled) = (Vec::new(), Vec::new());
-    for _ in 0..ROUNDS {
-        ours.push(time_loops("ours", lab, Some(&provider), &[], 15.0).await);
-        unthrottled.push(time_loops("built-in, unthrottled", lab, None, &UNTHROTTLED, 15.0).await);
+    let ours = crate::serve_with(lab, "admin-kubeconfig", &["--grpc-listen", &free_socket()]).await;
+    let on_a_port = crate::serve(lab, "admin-kubeconfig").await;
+    let floor = Floor::start(&on_a_port).await;
+    let peers: [(&str, Option<&str>, &[&str], &Provider); 5] = [
+        ("the floor", Some(&floor.unix), &[], &ours),
+        ("ours", Some(&ours.grpc), &[], &ours),
+        ("ours on a port", Some(&on_a_port.grpc), &[], &on_a_port),
+        ("the floor on a port", Some(&floor.tcp), &[], &on_a_port),
+        ("built-in, unthrottled", None, &UNTHROTTLED, &ours),
+    ];
+    // They take turns and are compared within each round, so that a slow spell of the machine's falls on all.
+    let mut rounds = [[0.0; 5]; ROUNDS];
+    for round in &mut rounds {
+        for ((name, address, flags, provider), time) in peers.iter().zip(round) {
+            *time = time_loops(name, autoscaler(lab, *address, flags), lab, provider, LOOPS_IN_A_ROUND).await;
+        }
     }
-    let throttled = time_loops("built-in", lab, None, &[], 2.0).await;
-    let [ours, unthrottled] = [ours, unthrottled].map(|mut rounds| {
-        rounds.sort_by(f64::total_cmp);
-        rounds[ROUNDS / 2]
-    });
-    println!(
-        "medians: ours {ours:.3} s; unthrottled {unthrottled:.3} s, {:.1} times that; built-in {:.0} times",
-        unthrottled / ours,
-        throttled / ours
-    );
+    time_loops("built-in", autoscaler(lab, None, &[]), lab, &ours, 2.0).await;
+    let median = |mut values: [f64; ROUNDS]| {
+        values.sort_by(f64::total_cmp);
+        values[ROUNDS / 2]
+    };
+    for (index, (name, ..)) in peers.iter().enumerate() {
+        println!(
+            "median of {name}: {:.3} s, {:.2} times the floor's, {:.2} times ours",
+            median(rounds.map(|round| round[index])),
+            median(rounds.map(|round| round[index] / round[0])),
+            median(rounds.map(|round| round[index] / round[1])),
+        );
+    }
 }
 
 /// Prints what a loop costs, and returns its mean length in seconds.
-async fn time_loops(name: &str, lab: &Lab, ours: Option<&Provider>, flags: &[&str], loops: f64) -> f64 {
-    let autoscaler = autoscaler(lab, ours, flags);
+async fn time_loops(name: &str, autoscaler: Autoscaler, lab: &Lab, ours: &Provider, loops: f64) -> f64 {
     let totals_after = async |loops: f64| {
         assert!(
             wait(async || autoscaler.loops().await.0 >= loops).await,
             "cluster-autoscaler does not loop"
         );
         let ((count, seconds), requests) = (autoscaler.loops().await, management_requests(lab).await);
-        let (calls, cpu) = match ours {
-            Some(ours) => (
-                ours.metric("grpc_requests_total", &[]).await.unwrap(),
-                footprint::cpu_seconds(ours),
-            ),
-            None => (0.0, 0.0),
-        };
-        (count, [seconds, requests, calls, cpu])
+        let calls = ours.metric("grpc_requests_total", &[]).await.unwrap_or_default();
+        (count, [seconds, requests, calls, footprint::cpu_seconds(ours)])
     };
     // The first loop fills caches.
     let (first, before) = totals_after(1.0).await;
     let (last, after) = totals_after(first + loops).await;
     let [seconds, requests, calls, cpu] = std::array::from_fn(|index| (after[index] - before[index]) / (last - first));
-    let our_part = ours
-        .map(|_| format!(", {calls:.0} calls, {cpu:.3} s of our CPU"))
-        .unwrap_or_default();
-    println!("{name}: {seconds:.3} s a loop, {requests:.0} management requests{our_part}");
+    println!(
+        "{name}: {seconds:.3} s a loop, {requests:.0} management requests, {calls:.0} calls to us, {cpu:.3} s of our CPU"
+    );
     seconds
 }
 
@@ -144,7 +152,11 @@ pub async fn full_host() {
         lab.add_pending_pods(16).await;
         let (started, autoscaler) = (
             Instant::now(),
-            autoscaler(&lab, (name == "ours").then_some(&provider), &["--scan-interval=10s"]),
+            autoscaler(
+                &lab,
+                (name == "ours").then_some(&provider.grpc),
+                &["--scan-interval=10s"],
+            ),
         );
         wait(async || autoscaler.scale_ups().await > 0.0 && lab.placed_pods().await == 16).await;
         let (placed, took) = (lab.placed_pods().await, started.elapsed());

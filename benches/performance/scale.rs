@@ -3,13 +3,15 @@
 use std::time::{Duration, Instant};
 
 use pve_autoscaler::lab::{
-    Options, caller,
+    Options,
+    caller::{self, Caller},
     kube::{Object, Write},
     proto as pb,
     provider::Provider,
 };
 use serde_json::json;
-use tokio::time;
+use tokio::{runtime, task, time};
+use tokio_util::sync::CancellationToken;
 
 use crate::{
     fleet::{self, Fleet},
@@ -35,7 +37,8 @@ async fn timed<T>(times: &mut Vec<Duration>, call: impl Future<Output = T>) -> T
 }
 
 pub async fn run() {
-    for (groups, nodes) in [(12, 300), (20, 500), (200, 5000)] {
+    // The largest reads each host seldom, so it rests for long enough to read everything once more.
+    for (groups, nodes, idle_scans) in [(12, 300, 3), (20, 500, 3), (200, 5000, 32)] {
         let fleet = fleet::build(
             Options {
                 real: false,
@@ -50,7 +53,7 @@ pub async fn run() {
             let sum = provider.metric("snapshot_build_seconds_sum", &[]).await.unwrap();
             (sum, provider.metric("snapshot_build_seconds_count", &[]).await.unwrap())
         };
-        let idle_cpu = footprint::idle_cpu(&provider, 3).await;
+        let idle_cpu = footprint::idle_cpu(&provider, idle_scans).await;
         let before = builds().await;
         let measure = async { (reads(&fleet, &provider).await, freshness(&fleet, &provider).await) };
         let ([empty, node, group], visible) = tokio::select! {
@@ -69,7 +72,7 @@ pub async fn run() {
         println!("  p99 of a per-node read during increases: {beside_writes:.2?}");
         println!("  p99 until a change shows: {visible:.1?}");
         println!(
-            "  snapshot: {:.2} ms; peak memory {:.1} MiB; idle {idle_cpu:.1}% of a core",
+            "  snapshot: {:.2} ms; peak memory {:.1} MiB; idle {idle_cpu:.2}% of a core",
             (after.0 - before.0) / (after.1 - before.1) * 1000.0,
             footprint::memory(&provider, "VmHWM")
         );
@@ -119,24 +122,36 @@ async fn reads(fleet: &Fleet, provider: &Provider) -> [Duration; 3] {
 }
 
 /// One read a millisecond, while groups grow one after another.
+///
+/// The reader has a thread and a connection of its own. Otherwise it would also wait while the lab answers the writes.
 async fn reads_beside_writes(fleet: &Fleet, provider: &Provider) -> Duration {
-    let mut times = Vec::new();
-    let read = async {
-        for node in fleet.nodes.iter().cycle() {
-            timed(&mut times, provider.group_for(caller::real(node))).await;
+    let is_done = CancellationToken::new();
+    let (address, nodes) = (
+        provider.grpc.clone(),
+        Vec::from_iter(fleet.nodes.iter().map(caller::real)),
+    );
+    let is_reading = is_done.clone();
+    let read = async move {
+        let caller = Caller::new(&address, None);
+        let mut times = Vec::new();
+        for node in nodes.iter().cycle().take_while(|_| !is_reading.is_cancelled()) {
+            timed(&mut times, caller.group_for(node.clone())).await;
             time::sleep(Duration::from_millis(1)).await;
         }
+        times
     };
-    let write = async {
-        for group in fleet.groups.iter().cycle().take(INCREASES) {
-            provider.increase(group, 1).await.unwrap();
-        }
-    };
-    tokio::select! {
-        () = read => unreachable!(),
-        () = write => {}
+    let reader = task::spawn_blocking(|| {
+        runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .unwrap()
+            .block_on(read)
+    });
+    for group in fleet.groups.iter().cycle().take(INCREASES) {
+        provider.increase(group, 1).await.unwrap();
     }
-    p99(times)
+    is_done.cancel();
+    p99(reader.await.unwrap())
 }
 
 /// From before the write is sent until a read has it.

@@ -40,7 +40,7 @@ async fn up_and_down(is_ours: bool, millis: u64) -> String {
     // The built-in provider takes its cloud configuration for the management cluster's kubeconfig.
     let through_the_proxy = format!("--cloud-config={}", lab.path("kubeconfig"));
     let flags = Vec::from_iter((!is_ours).then_some(&*through_the_proxy));
-    let autoscaler = peers::autoscaler(&lab, provider.as_ref(), &flags);
+    let autoscaler = peers::autoscaler(&lab, provider.as_ref().map(|provider| &*provider.grpc), &flags);
     autoscaler.wait_for_loops(2).await;
 
     lab.proxy.rules().latency = Duration::from_millis(millis);
