@@ -184,3 +184,29 @@ fn write_problems(text: &mut String, problems: &[ProblemReport]) -> fmt::Result 
     }
     write!(text, "{gauge}")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::groups::problems::ProblemCode;
+
+    /// Prometheus keeps only one sample of a series that is written twice.
+    #[test]
+    fn like_problems_of_one_group_are_counted_in_one_series() {
+        let problem = |group: &str| ProblemReport {
+            group: Some(group.to_owned()),
+            code: ProblemCode::ProviderIdMissing,
+            message: String::new(),
+            fix: String::new(),
+        };
+        let mut text = String::new();
+        write_problems(&mut text, &["a", "b", "a"].map(problem)).unwrap();
+        assert_eq!(
+            Vec::from_iter(text.lines().filter(|line| !line.starts_with('#'))),
+            [
+                r#"pve_autoscaler_problems{code="provider-id-missing",group="a"} 2"#,
+                r#"pve_autoscaler_problems{code="provider-id-missing",group="b"} 1"#,
+            ]
+        );
+    }
+}
