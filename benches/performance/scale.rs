@@ -130,11 +130,11 @@ async fn reads_beside_writes(fleet: &Fleet, provider: &Provider) -> Duration {
         provider.grpc.clone(),
         Vec::from_iter(fleet.nodes.iter().map(caller::real)),
     );
-    let is_reading = is_done.clone();
+    let writes_are_done = is_done.clone();
     let read = async move {
         let caller = Caller::new(&address, None);
         let mut times = Vec::new();
-        for node in nodes.iter().cycle().take_while(|_| !is_reading.is_cancelled()) {
+        for node in nodes.iter().cycle().take_while(|_| !writes_are_done.is_cancelled()) {
             timed(&mut times, caller.group_for(node.clone())).await;
             time::sleep(Duration::from_millis(1)).await;
         }

@@ -77,14 +77,14 @@ async fn follow(api: Arc<Api>, workload: Arc<Connection>, cache: Arc<Cache>, wai
     let enqueue = |pod: ObjectKey| {
         let mut queued_at = queued_at.lock();
         queued_at.retain(|_, at: &mut Instant| at.elapsed() < REPEAT_WINDOW);
-        if !queued_at.contains_key(&pod)
-            && waiting
-                .try_send(Waiting {
-                    pod: pod.clone(),
-                    tries: 0,
-                })
-                .is_ok()
-        {
+        if queued_at.contains_key(&pod) {
+            return;
+        }
+        let first_try = Waiting {
+            pod: pod.clone(),
+            tries: 0,
+        };
+        if waiting.try_send(first_try).is_ok() {
             queued_at.insert(pod, Instant::now());
         }
     };

@@ -25,10 +25,10 @@ pub fn spare_vmids(world: &World) -> impl Iterator<Item = u32> {
     // CAPMOX takes the lowest free id of a range, so the highest are the next best.
     let inside_ranges = unoffered.rev().filter(move |vmid| of_capmox.contains(vmid));
     let resources = world.pve.resources.get();
-    outside_ranges
-        .chain(inside_ranges)
-        .take_while(move |_| resources.is_some())
-        .filter(move |vmid| resources.is_some_and(|resources| !resources.guests.contains_key(vmid)))
+    let candidates = outside_ranges.chain(inside_ranges);
+    // Until PVE's list has been read, no id is known to be free.
+    let free = resources.map(|resources| candidates.filter(|vmid| !resources.guests.contains_key(vmid)));
+    free.into_iter().flatten()
 }
 
 pub struct CopyCommands {
