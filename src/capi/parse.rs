@@ -121,6 +121,7 @@ impl Parser {
             system_uuid: node.str("status.nodeInfo.systemUUID").map(str::to_ascii_lowercase),
             ready: readiness == Some("True"),
             was_ready: readiness == Some("True"),
+            readiness_has_changed: readiness_has_changed(node),
             is_silent: readiness == Some("Unknown"),
             awaits_capi: tainted("node.cluster.x-k8s.io/uninitialized"),
             awaits_ccm: tainted("node.cloudprovider.kubernetes.io/uninitialized"),
@@ -131,6 +132,18 @@ impl Parser {
             allocatable: self.maps.get(node.map("status.allocatable")),
         }
     }
+}
+
+/// A kubelet dates its first `Ready` condition when it registers, give or take its clock.
+fn readiness_has_changed(node: Fields<'_>) -> bool {
+    const LEEWAY_SECONDS: i64 = 10;
+    let registered = node.time("metadata.creationTimestamp");
+    let changed = node
+        .condition("Ready")
+        .and_then(|ready| ready.time("lastTransitionTime"));
+    changed
+        .zip(registered)
+        .is_some_and(|(changed, registered)| changed.duration_since(registered).as_secs() > LEEWAY_SECONDS)
 }
 
 fn meta(kind: Kind, object: Fields<'_>) -> ObjectMeta {

@@ -5,7 +5,7 @@ use std::{ops::Deref, sync::Arc, time::Duration};
 use jiff::Timestamp;
 
 use crate::model::{
-    base::units::age,
+    base::{ids::Uid, units::age},
     observed::{
         infrastructure::ProxmoxMachine,
         node::Node,
@@ -71,6 +71,19 @@ impl Member {
     pub fn is_ready(&self) -> bool {
         let takes_pods = |node: &Arc<Node>| node.ready && !node.awaits_capi && !node.awaits_ccm;
         self.machine.node_ref.is_some() && self.node.as_ref().is_some_and(takes_pods)
+    }
+
+    /// Whether pods may ever have run on it. In doubt they may: a Node that is silent or gone tells nothing of its past.
+    pub fn may_have_been_ready(&self) -> bool {
+        let has_never_taken_pods = |node: &Arc<Node>| {
+            let is_still_starting = !node.ready && !node.was_ready && !node.is_silent && !node.readiness_has_changed;
+            is_still_starting || node.awaits_capi || node.awaits_ccm
+        };
+        self.machine.node_ref.is_some() && !self.node.as_ref().is_some_and(has_never_taken_pods)
+    }
+
+    pub fn uid(&self) -> &Uid {
+        &self.machine.meta.uid
     }
 
     pub fn is_deleting(&self) -> bool {

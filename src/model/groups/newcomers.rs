@@ -1,12 +1,11 @@
 //! The Machines that a group has been given in order to replace others.
 //!
-//! Raising `replicas` does not say which Machine it brings, and cluster-autoscaler may raise it too. So newcomers are
-//! counted and not named: a replacement is ready only when the count holds even if every unready Machine is ours.
+//! Raising `replicas` does not say which Machine it brings, and cluster-autoscaler may raise it too. But the replicas of
+//! a group are all alike. So each replacement takes one new Machine for its own, and writes its UID into the record.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, iter, time::Duration};
 
 use foldhash::HashSet;
-use jiff::Timestamp;
 
 use super::member::Member;
 use crate::model::{
@@ -24,16 +23,66 @@ const LONGEST_PIN: Duration = Duration::from_secs(1800);
 
 #[derive(Clone, Debug, Default)]
 pub struct Newcomers {
-    /// The replacements that wait for a new Node, in the order in which they get one.
-    pub awaited: Vec<Replacement>,
-    /// How many of those have theirs.
-    pub ready: u32,
-    /// Replicas and Machines that may be ours and are not ready.
-    pub unready: u32,
+    /// The replacements that need a new Node, in the record's order.
+    pub awaited: Vec<Awaited>,
     /// What cluster-autoscaler is not told of. It takes replicas that it did not ask for, and that have no Node, for a
     /// mistake. It then tries to undo them, and skips the rest of each loop.
     pub hidden_machines: BTreeSet<Uid>,
     pub hidden_replicas: u32,
+}
+
+#[derive(Clone, Debug)]
+pub struct Awaited {
+    /// As it is recorded, which can be behind `newcomer`.
+    pub entry: Replacement,
+    pub newcomer: Newcomer,
+}
+
+#[derive(Clone, Debug)]
+pub enum Newcomer {
+    /// Cluster API has yet to make its Machine.
+    EmptyReplica,
+    /// It has never been ready, so it runs no pods and may be undone.
+    Starting(Member),
+    /// It has been ready, so it is an ordinary worker, even if it is not ready just now.
+    Worker(Member),
+    /// Somebody has taken its replica away.
+    Lost,
+}
+
+impl Newcomer {
+    fn of(member: &Member, was_recorded_ready: bool) -> Self {
+        if was_recorded_ready || member.may_have_been_ready() {
+            Self::Worker(member.clone())
+        } else {
+            Self::Starting(member.clone())
+        }
+    }
+
+    pub fn member(&self) -> Option<&Member> {
+        match self {
+            Self::Starting(member) | Self::Worker(member) => Some(member),
+            Self::EmptyReplica | Self::Lost => None,
+        }
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.member().is_some_and(Member::is_ready)
+    }
+}
+
+impl Awaited {
+    /// The entry as it should be recorded, if that says more than it does.
+    pub fn news(&self) -> Option<Replacement> {
+        let member = self.newcomer.member()?;
+        let is_named = self.entry.newcomer.as_ref() == Some(member.uid());
+        let current = Replacement {
+            newcomer: Some(member.uid().clone()),
+            was_ready: member.is_ready() || (is_named && self.entry.was_ready),
+            ..self.entry.clone()
+        };
+        (current != self.entry).then_some(current)
+    }
 }
 
 /// The cluster's Machines that are not being removed. With no replacement under way, nobody asks.
@@ -68,57 +117,85 @@ impl Newcomers {
             Stage::Owed => false,
             Stage::Refill => true,
         };
-        let entries = deployment.replacements.entries.iter();
-        let mut newcomers = Self {
-            awaited: entries.filter(is_awaited).cloned().collect(),
-            ..Self::default()
-        };
-        let awaited = count(newcomers.awaited.iter());
-        if awaited == 0 {
-            return newcomers;
-        }
-
+        let entries = Vec::from_iter(deployment.replacements.entries.iter().filter(is_awaited));
         let present = || members.iter().filter(|member| !member.is_being_removed());
-        let (fresh, older): (Vec<&Member>, Vec<&Member>) = present().partition(|member| newcomers.may_include(member));
-        let fresh_and_ready = count(fresh.iter().filter(|member| member.is_ready()));
-        let empty_replicas = deployment.replicas.saturating_sub(count(present()));
-        // An older Machine that is still starting can stand in for a newer one that cluster-autoscaler has removed.
-        let older_and_starting = count(older.iter().filter(|member| member.machine.node_ref.is_none()));
-        newcomers.unready = empty_replicas + (count(fresh.iter()) - fresh_and_ready) + older_and_starting;
-        newcomers.ready = awaited.saturating_sub(newcomers.unready).min(fresh_and_ready);
+        let named = |entry: &Replacement| present().find(|member| entry.newcomer.as_ref() == Some(member.uid()));
+        let lacking = Vec::from_iter(entries.iter().copied().filter(|entry| named(entry).is_none()));
+        let mut unnamed = choose(deployment, members, &lacking).into_iter();
 
-        // A later Machine can overtake an earlier one. If the earlier replacement then ended, the Machine that lags
-        // would be too old for those that are left, and nobody would wait for it.
-        let next_since = newcomers
-            .awaited
-            .get(newcomers.ready as usize)
-            .map(|entry| entry.since.as_second());
-        let was_overtaken =
-            |member: &&Member| !member.is_ready() && Some(member.machine.meta.created.as_second()) < next_since;
-        if fresh.iter().any(was_overtaken) {
-            newcomers.awaited.reverse();
+        let mut newcomers = Self::default();
+        for entry in entries {
+            let newcomer = match named(entry) {
+                Some(member) => Newcomer::of(member, entry.was_ready),
+                None => match unnamed.next() {
+                    // A health check deletes a Machine and leaves its replica, whose next Machine takes over. One that
+                    // is a worker already may be anybody's.
+                    Some(Newcomer::Worker(_)) if entry.newcomer.is_some() => Newcomer::Lost,
+                    chosen => chosen.unwrap_or(Newcomer::Lost),
+                },
+            };
+            match &newcomer {
+                Newcomer::EmptyReplica => newcomers.hidden_replicas += 1,
+                Newcomer::Starting(member) if !member.has_joined() => {
+                    newcomers.hidden_machines.insert(member.uid().clone());
+                }
+                _ => {}
+            }
+            let entry = entry.clone();
+            newcomers.awaited.push(Awaited { entry, newcomer });
         }
-
-        // A failure is hidden first, so that we are the ones to undo it and to back off.
-        let unjoined = fresh.iter().filter(|member| !member.has_joined());
-        let (failed, starting): (Vec<&&Member>, Vec<_>) = unjoined.partition(|member| member.failure.is_some());
-        let failed = &failed[..failed.len().min(awaited as usize)];
-        newcomers.hidden_replicas = empty_replicas.min(awaited - count(failed.iter()));
-        let machines = failed
-            .iter()
-            .chain(&starting)
-            .take((awaited - newcomers.hidden_replicas) as usize);
-        newcomers.hidden_machines = machines.map(|member| member.machine.meta.uid.clone()).collect();
         newcomers
     }
 
-    /// Whether a Machine is young enough to be one of them. Its time is rounded down to the second.
-    pub fn may_include(&self, member: &Member) -> bool {
-        let earliest: Option<Timestamp> = self.awaited.iter().map(|entry| entry.since).min();
-        earliest.is_some_and(|since| member.machine.meta.created.as_second() >= since.as_second())
+    /// Of the replacement for this old Machine.
+    pub fn for_old(&self, old: &Uid) -> Option<&Awaited> {
+        self.awaited.iter().find(|awaited| awaited.entry.old == *old)
+    }
+
+    pub fn members(&self) -> impl Iterator<Item = &Member> {
+        self.awaited.iter().filter_map(|awaited| awaited.newcomer.member())
     }
 
     pub fn hides(&self, member: &Member) -> bool {
-        self.hidden_machines.contains(&member.machine.meta.uid)
+        self.hidden_machines.contains(member.uid())
     }
+}
+
+/// Newcomers for the replacements that have none, the oldest first.
+///
+/// Whatever is not ready yet may be ours, so that is taken first. A ready worker could be cluster-autoscaler's, or have
+/// stood for another old Machine already. It is ours for sure only once nothing else is still to come.
+fn choose(deployment: &MachineDeployment, members: &[Member], lacking: &[&Replacement]) -> Vec<Newcomer> {
+    let Some(earliest) = lacking.iter().map(|entry| entry.since).min() else {
+        return Vec::new();
+    };
+    let present = || members.iter().filter(|member| !member.is_being_removed());
+    let entries = &deployment.replacements.entries;
+    let is_free = |member: &&Member| {
+        let is_named = entries
+            .iter()
+            .any(|entry| entry.newcomer.as_ref() == Some(member.uid()));
+        // A Machine's time is rounded down to the second.
+        !is_named && member.machine.meta.created.as_second() >= earliest.as_second()
+    };
+    let (mut workers, mut starting): (Vec<_>, Vec<_>) = present()
+        .filter(is_free)
+        .partition(|member| member.may_have_been_ready());
+    // A failure comes first, so that we are the ones to undo it and to back off.
+    starting.sort_by_key(|member| (member.failure.is_none(), member.machine.meta.created));
+    workers.sort_by_key(|member| (member.is_ready(), member.machine.meta.created));
+    let empty_replicas = deployment.replicas.saturating_sub(count(present()));
+
+    let of_member = |member| Newcomer::of(member, false);
+    let by_doubt = starting
+        .into_iter()
+        .map(of_member)
+        .chain(iter::repeat_n(Newcomer::EmptyReplica, empty_replicas as usize))
+        .chain(workers.into_iter().map(of_member));
+    let mut chosen = Vec::from_iter(by_doubt.take(lacking.len()));
+    chosen.sort_by_key(|newcomer| {
+        let created = newcomer.member().map(|member| member.machine.meta.created);
+        (created.is_none(), created)
+    });
+    chosen
 }

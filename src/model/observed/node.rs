@@ -13,6 +13,8 @@ pub struct Node {
     pub ready: bool,
     /// We have seen it ready.
     pub was_ready: bool,
+    /// Its `Ready` condition has changed since it registered, so it may have been ready while we were not looking.
+    pub readiness_has_changed: bool,
     /// Its kubelet has stopped reporting, so its `Ready` condition is `Unknown`.
     pub is_silent: bool,
     /// It has Cluster API's start-up taint, which goes once Cluster API has matched it to its Machine.

@@ -34,6 +34,12 @@ pub struct Replacement {
     /// It is for a drain or a rebalancing, and not for an upgrade.
     #[serde(default, rename = "move", skip_serializing_if = "std::ops::Not::not")]
     pub is_move: bool,
+    /// The Machine that takes its place, once there is one.
+    #[serde(default, rename = "new", skip_serializing_if = "Option::is_none")]
+    pub newcomer: Option<Uid>,
+    /// That Machine has been seen with a ready Node.
+    #[serde(default, rename = "ready", skip_serializing_if = "std::ops::Not::not")]
+    pub was_ready: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -89,6 +95,8 @@ impl Replacements {
             stage,
             since,
             is_move: false,
+            newcomer: None,
+            was_ready: false,
         })
     }
 
@@ -99,7 +107,18 @@ impl Replacements {
             stage: Stage::Surge,
             since,
             is_move: true,
+            newcomer: None,
+            was_ready: false,
         })
+    }
+
+    /// With this in place of the entry for the same old Machine, and in its position.
+    pub fn updated(&self, entry: Replacement) -> Self {
+        let mut record = self.clone();
+        if let Some(known) = record.entries.iter_mut().find(|known| known.old == entry.old) {
+            *known = entry;
+        }
+        record
     }
 
     fn with_entry(&self, entry: Replacement) -> Self {

@@ -176,19 +176,13 @@ pub fn next(world: &World, campaign: &Campaign<'_>) -> Next {
 
 /// The group's record once cluster-autoscaler has removed these Machines, if that changes it.
 ///
-/// Each new Node that it takes ends a replacement. Otherwise one that is left would stand for two old Machines.
+/// A newcomer that it takes ends that replacement, since the replica goes too.
 pub fn record_after(group: &NodeGroup, removal: &Removal) -> Option<Replacements> {
-    let is_removed = |member: &&Member| {
-        removal
-            .machines
-            .iter()
-            .any(|machine| machine.meta.uid == member.machine.meta.uid)
-    };
-    let removed = group.members.iter().filter(is_removed);
-    let new_nodes = removed.filter(|member| member.has_joined() && group.newcomers.may_include(member));
-    let ended = group.newcomers.awaited.iter().rev().take(new_nodes.count());
+    let is_removed = |member: &Member| removal.machines.iter().any(|machine| machine.meta.uid == *member.uid());
+    let awaited = group.newcomers.awaited.iter();
+    let ended = awaited.filter(|awaited| awaited.newcomer.member().is_some_and(is_removed));
     let before = &group.deployment.replacements;
-    let record = ended.fold(before.clone(), |record, entry| record.without(&entry.old));
+    let record = ended.fold(before.clone(), |record, awaited| record.without(&awaited.entry.old));
     (record != *before).then_some(record)
 }
 

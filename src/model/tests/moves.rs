@@ -13,7 +13,7 @@ use crate::model::{
 };
 
 fn plan(world: &World) -> Next {
-    let snapshot = world.snapshot();
+    let snapshot = world.clone().with_newcomers_named().snapshot();
     pool::next_in(&snapshot, snapshot.pool(POOL).map(|_| POOL))
 }
 
@@ -36,6 +36,7 @@ pub fn next(world: &World) -> String {
 }
 
 fn take_step(world: &mut World) {
+    *world = world.clone().with_newcomers_named();
     let Next::Step(step) = plan(world) else {
         panic!("there is no step, only: {}", next(world))
     };

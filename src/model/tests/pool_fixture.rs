@@ -1,7 +1,10 @@
 //! The example `World` with a pool, and short ways to play our part and Cluster API's in it.
 
 use super::fixture::*;
-use crate::model::plan::replacement::{Change, Step};
+use crate::model::{
+    groups::newcomers::Awaited,
+    plan::replacement::{Change, Step},
+};
 pub use crate::model::{observed::pool::*, resolve::pools::Role};
 
 /// The source, which was written for `pv1`.
@@ -78,6 +81,24 @@ impl World {
                 self.deployment(&name).pending_removals = removal.pending;
             }
         }
+    }
+
+    /// After the steps that only write down which Machine is whose newcomer.
+    pub fn with_newcomers_named(mut self) -> Self {
+        for group in self.snapshot().groups {
+            for entry in group.newcomers.awaited.iter().filter_map(Awaited::news) {
+                let record = &mut self.deployment(group.name()).replacements;
+                *record = record.updated(entry);
+            }
+        }
+        self
+    }
+
+    /// Its Node has registered, and has never been ready.
+    pub fn still_start(&mut self, machine: &str) {
+        let node = self.node(machine);
+        node.ready = false;
+        node.was_ready = false;
     }
 
     /// The name of the group that a host should have.

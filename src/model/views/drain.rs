@@ -139,12 +139,8 @@ fn progress_in_group(snapshot: &Snapshot, group: &NodeGroup, member: &Member) ->
         return (Progress::Staying, why);
     }
     let is_getting_its_replacement = |other: &&NodeGroup| {
-        let newcomers = &other.newcomers;
-        newcomers.unready > 0
-            && newcomers
-                .awaited
-                .iter()
-                .any(|entry| entry.old == member.machine.meta.uid)
+        let awaited = other.newcomers.for_old(member.uid());
+        awaited.is_some_and(|awaited| !awaited.newcomer.is_ready())
     };
     match snapshot.groups.iter().find(is_getting_its_replacement) {
         Some(destination) => (

@@ -158,10 +158,7 @@ impl Writer {
     async fn new_nodes(&self, groups: &[NodeGroup]) -> Result<NewNodes, ApiError> {
         let mut asked = Vec::new();
         for group in groups {
-            let newcomers = group
-                .members
-                .iter()
-                .filter(|member| group.newcomers.may_include(member));
+            let newcomers = group.newcomers.members();
             asked.extend(newcomers.filter_map(|member| Some(member.node.as_ref()?.meta.key.clone())));
         }
         let found = try_join_all(

@@ -215,7 +215,7 @@ fn unavailable(world: &World, group: &NodeGroup) -> Option<Waiting> {
         .or_else(|| is_crowded.then(crowded))
 }
 
-/// Newcomers are counted by their age, so the Machines of a rollout would pass for them.
+/// A newcomer is first known by its age, so the Machines of a rollout would pass for them.
 pub fn rolling_out(group: &NodeGroup) -> Option<Waiting> {
     let is_rolling = group.is_held_for(HoldReason::Rollout);
     is_rolling.then(|| Waiting::new(WaitReason::ClusterApi, format!("it is rolling out {}", group.name())))

@@ -3,7 +3,11 @@
 use super::{Attempt, Campaign, Candidate, Change, Step, WaitReason, Waiting, beginning, remove, write};
 use crate::model::{
     base::limit_name::LimitName,
-    groups::{group::NodeGroup, member::Member},
+    groups::{
+        group::NodeGroup,
+        member::Member,
+        newcomers::{Awaited, Newcomer},
+    },
     observed::{
         removals::RemovalEntry,
         replacements::{Replacement, ReplacementFailure, Replacements, Stage},
@@ -38,21 +42,23 @@ struct Finishing<'a> {
 
 impl Finishing<'_> {
     fn advance(&self, entry: &Replacement) -> Attempt {
-        let newcomers = &self.group.newcomers;
-        let place = newcomers.awaited.iter().position(|awaited| awaited == entry);
-        let has_its_node = place.is_some_and(|place| place < newcomers.ready as usize);
+        let awaited = self.group.newcomers.for_old(&entry.old);
+        let newcomer = awaited.map_or(&Newcomer::Lost, |awaited| &awaited.newcomer);
         let old = self.campaign.machine(&entry.old);
         let candidate = self.campaign.candidate(&entry.old);
         let is_destination = self.campaign.is_destination(self.group);
 
+        if let Some(news) = awaited.and_then(Awaited::news) {
+            return self.name_newcomer(news, newcomer);
+        }
         match (entry.stage, old) {
-            (Stage::Refill, _) if has_its_node => self.finish(entry),
-            (Stage::Refill, _) => self.await_newcomer(entry, is_destination),
+            (Stage::Refill, _) if entry.was_ready => self.finish(entry),
+            (Stage::Refill, _) => self.await_newcomer(entry, newcomer, is_destination),
             (Stage::Surge, None) => self.finish(entry),
             (Stage::Owed, None) if is_destination => self.refill(entry),
             (_, Some(old)) if old.is_being_removed() => Err(draining(old)),
-            (Stage::Surge, Some(_)) if !has_its_node => {
-                self.await_newcomer(entry, is_destination && candidate.is_some())
+            (Stage::Surge, Some(_)) if !newcomer.is_ready() => {
+                self.await_newcomer(entry, newcomer, is_destination && candidate.is_some())
             }
             (Stage::Surge, Some(_)) => match candidate {
                 Some(candidate) => self.retire(candidate, "its replacement is ready"),
@@ -66,6 +72,18 @@ impl Finishing<'_> {
                 None => self.drop_entry(entry, "it is no longer wanted"),
             },
         }
+    }
+
+    /// It is written down before anything rests on it, so that every replica and every later run means the same Machine.
+    fn name_newcomer(&self, entry: Replacement, newcomer: &Newcomer) -> Attempt {
+        let name = newcomer.member().map_or("", Member::name);
+        let state = if entry.was_ready { "is ready" } else { "is starting" };
+        write(
+            self.group,
+            Change::RecordOnly,
+            self.record.updated(entry),
+            format!("the new Machine {name} {state}"),
+        )
     }
 
     /// A Node can have failed since the room was claimed, or another replica can have claimed some too.
@@ -102,11 +120,7 @@ impl Finishing<'_> {
     fn finish(&self, entry: &Replacement) -> Attempt {
         let mut record = self.record.without(&entry.old);
         // If cluster-autoscaler removed the old Machine first, the new one has yet to prove anything.
-        if self
-            .group
-            .staying()
-            .any(|member| member.is_ready() && member.machine.meta.created.as_second() >= entry.since.as_second())
-        {
+        if entry.was_ready {
             record.failure = None;
         }
         write(
@@ -173,59 +187,56 @@ impl Finishing<'_> {
         )
     }
 
-    fn await_newcomer(&self, entry: &Replacement, is_wanted: bool) -> Attempt {
-        let group = self.group;
-        if group.newcomers.unready == 0 {
-            return self.drop_entry(entry, "its new Machine was removed");
-        }
-        let mut laggards = Vec::from_iter(
-            group
-                .staying()
-                .filter(|member| group.newcomers.may_include(member) && !member.is_ready()),
-        );
-        laggards.sort_by_key(|member| (member.failure.is_none(), member.machine.meta.created));
-        // Without a nodeRef, Cluster API would not drain one that has joined.
-        laggards.retain(|member| group.newcomers.hides(member) || member.machine.node_ref.is_some());
-        let machine = |member: &Member| RemovalEntry::Machine(member.machine.meta.uid.clone());
-        let empty_replica = group.instance_list.hidden_replica.map(RemovalEntry::EmptyReplica);
-
-        if !is_wanted {
-            let unjoined = laggards.iter().find(|member| !member.has_joined());
-            return match empty_replica.or(unjoined.map(|member| machine(member))) {
-                Some(newcomer) => remove(
-                    self.world,
-                    group,
-                    newcomer,
-                    self.record.without(&entry.old),
-                    "it is no longer wanted",
-                ),
-                None => self.drop_entry(entry, "it is no longer wanted"),
-            };
-        }
-
-        let timeout = self.world.policy.replacement_timeout;
-        if let Some(member) = laggards.first() {
-            let name = member.name();
-            if let Some(failure) = &member.failure {
-                return self.undo(
-                    entry,
-                    machine(member),
-                    format!("Machine {name} failed: {}", failure.message),
-                );
+    fn await_newcomer(&self, entry: &Replacement, newcomer: &Newcomer, is_wanted: bool) -> Attempt {
+        const UNWANTED: &str = "it is no longer wanted";
+        let take_back = |newcomer| {
+            remove(
+                self.world,
+                self.group,
+                newcomer,
+                self.record.without(&entry.old),
+                UNWANTED,
+            )
+        };
+        let empty_replica = self.group.instance_list.hidden_replica.map(RemovalEntry::EmptyReplica);
+        match (newcomer, empty_replica) {
+            (Newcomer::Lost, _) => self.drop_entry(entry, "its new Machine was removed"),
+            (Newcomer::EmptyReplica, Some(replica)) if !is_wanted => take_back(replica),
+            (Newcomer::Starting(member), _) if !is_wanted && !member.has_joined() => {
+                take_back(RemovalEntry::Machine(member.uid().clone()))
             }
-            if self.world.age_of(&member.machine.meta) >= timeout {
-                return self.undo(
-                    entry,
-                    machine(member),
-                    format!("Machine {name} had no ready Node after {timeout:?}"),
-                );
-            }
-            return Err(Waiting::new(
+            _ if !is_wanted => self.drop_entry(entry, UNWANTED),
+            (Newcomer::EmptyReplica, replica) => self.await_machine(entry, replica),
+            (Newcomer::Starting(member), _) => self.await_node(entry, member),
+            // It may be rebooting. If it never comes back, cluster-autoscaler or a health check removes it.
+            (Newcomer::Worker(member), _) => Err(Waiting::new(
                 WaitReason::Node,
-                format!("Machine {name} has no ready Node yet"),
-            ));
+                format!("the Node of the new Machine {} is not ready just now", member.name()),
+            )),
         }
+    }
 
+    fn await_node(&self, entry: &Replacement, newcomer: &Member) -> Attempt {
+        let name = newcomer.name();
+        let timeout = self.world.policy.replacement_timeout;
+        let cause = match &newcomer.failure {
+            Some(failure) => format!("Machine {name} failed: {}", failure.message),
+            None if self.world.age_of(&newcomer.machine.meta) >= timeout => {
+                format!("Machine {name} had no ready Node after {timeout:?}")
+            }
+            None => {
+                return Err(Waiting::new(
+                    WaitReason::Node,
+                    format!("Machine {name} has no ready Node yet"),
+                ));
+            }
+        };
+        self.undo(entry, RemovalEntry::Machine(newcomer.uid().clone()), cause)
+    }
+
+    fn await_machine(&self, entry: &Replacement, empty_replica: Option<RemovalEntry>) -> Attempt {
+        let group = self.group;
+        let timeout = self.world.policy.replacement_timeout;
         // A preflight check, or a drain, can keep Cluster API from making the Machine for hours. That is no failure.
         let is_of_cluster_api = |name| matches!(name, LimitName::Provider | LimitName::Stalled);
         if let Some(limit) = group
@@ -235,8 +246,7 @@ impl Finishing<'_> {
         {
             return Err(Waiting::new(WaitReason::ClusterApi, &limit.detail));
         }
-        let is_overdue = group.newcomers.awaited.iter().all(|entry| self.is_overdue(entry));
-        match empty_replica.filter(|_| is_overdue) {
+        match empty_replica.filter(|_| self.is_overdue(entry)) {
             Some(replica) => self.undo(entry, replica, format!("Cluster API made no Machine in {timeout:?}")),
             None => Err(Waiting::new(
                 WaitReason::Node,

@@ -173,9 +173,11 @@ impl World {
             );
         }
         let now = self.now();
-        let ended = replacements(old)
-            .into_iter()
-            .filter(|entry| !replacements(new).contains(entry));
+        let ended = replacements(old).into_iter().filter(|entry| {
+            replacements(new)
+                .iter()
+                .all(|left| left["old"] != entry["old"] || left["since"] != entry["since"])
+        });
         self.pool_judge
             .as_mut()
             .unwrap()
@@ -242,7 +244,10 @@ impl World {
             .rev()
             .filter(|(at, _)| now <= *at + WINDOW)
             .map(|(_, entry)| entry);
-        let is_a_newcomer = !replacements(group_before).is_empty() && judge.readiness[name].was_lately(false, now);
+        let was_never_ready = judge.readiness[name]
+            .first_ready
+            .is_none_or(|first| now <= first + WINDOW);
+        let is_a_newcomer = !replacements(group_before).is_empty() && was_never_ready;
         let its_entry = entries.iter().chain(just_ended).find(|(_, entry)| entry["old"] == uid);
         match its_entry {
             _ if self.judge.named.contains(name) => ("named Machine removed", None),
