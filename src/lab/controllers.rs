@@ -128,6 +128,16 @@ pub struct Controllers {
     pub removed: Vec<Removed>,
     /// Machines whose deletion destroyed a guest of another name.
     pub destroyed_by_mistake: BTreeSet<String>,
+    /// Machines whose deletion left their VM behind, on another host than CAPMOX asked.
+    pub leaked: BTreeSet<String>,
+    /// Machines that had a Node, and were destroyed without a drain.
+    pub undrained: BTreeSet<String>,
+    /// The Cluster's control plane says that it is externally managed.
+    pub hosted_control_plane: bool,
+    /// Like a cluster with no cloud controller manager, where a Node outlasts its VM.
+    pub keeps_lost_nodes: bool,
+    /// By ProxmoxMachine: the version of its Machine when CAPMOX last looked for its VM.
+    looked_at: BTreeMap<String, Value>,
     /// Guests whose Node has been made, which happens once.
     registered: BTreeSet<String>,
     serial: u64,

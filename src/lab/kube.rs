@@ -47,6 +47,7 @@ pub const KINDS: &[(&str, &str, &str)] = &[
     ("globalinclusterippools", "GlobalInClusterIPPool", "ipam."),
     ("ipaddressclaims", "IPAddressClaim", "ipam."),
     ("ipaddresses", "IPAddress", "ipam."),
+    ("kamajicontrolplanes", "KamajiControlPlane", "controlplane."),
 ];
 
 pub fn is_namespaced(plural: &str) -> bool {

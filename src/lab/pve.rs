@@ -100,6 +100,12 @@ pub struct Guest {
     /// It has been told to stop, and runs until the next tick.
     pub stopping: bool,
     pub lock: Option<&'static str>,
+    /// It is an HA resource.
+    pub ha: bool,
+    /// It has a replication job.
+    pub replicated: bool,
+    /// Its process is there, and its CPUs stand still.
+    pub paused: bool,
     pub memory: u64,
     pub cores: u64,
     pub sockets: u64,

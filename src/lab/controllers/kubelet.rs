@@ -12,7 +12,8 @@ use crate::lab::{
 pub fn reconcile(lab: &mut Controllers, view: &View, pve: &Pve, writes: &mut Vec<Write>) {
     for (vmid, guest) in pve.guests.iter().filter(|(_, guest)| guest.is_node) {
         let is_reachable = pve.hosts[&guest.host].online && !lab.cut_off.contains(&guest.host);
-        let up = is_reachable && guest.started.is_some_and(|started| view.now >= started + lab.boot_time);
+        let up =
+            is_reachable && !guest.paused && guest.started.is_some_and(|started| view.now >= started + lab.boot_time);
         match view.get("nodes", &guest.name) {
             Some(node) => {
                 lab.registered.insert(guest.uuid.clone());
@@ -33,8 +34,11 @@ pub fn reconcile(lab: &mut Controllers, view: &View, pve: &Pve, writes: &mut Vec
     }
     for node in view.all("nodes") {
         let uuid = node["status"]["nodeInfo"]["systemUUID"].text();
-        if !pve.guests.values().any(|guest| guest.uuid == uuid) && lab.registered.contains(uuid) {
+        let is_lost = !pve.guests.values().any(|guest| guest.uuid == uuid) && lab.registered.contains(uuid);
+        if is_lost && !lab.keeps_lost_nodes {
             writes.push(Write::delete("nodes", node.name()));
+        } else if is_lost && node["status"]["conditions"][0]["status"] == "True" {
+            writes.push(Write::status("nodes", node.name(), json!({"conditions": ready(false)})));
         }
     }
 }

@@ -9,22 +9,35 @@ use crate::lab::kube::{Flavour, Object, Write};
 pub const UNINITIALIZED: &str = "node.cluster.x-k8s.io/uninitialized";
 const MACHINE: &str = "cluster.x-k8s.io/machine";
 
-pub fn reconcile(lab: &Controllers, view: &View, writes: &mut Vec<Write>) {
+pub fn reconcile(lab: &mut Controllers, view: &View, writes: &mut Vec<Write>) {
     for machine in view.all("machines") {
         let vm = view.get("proxmoxmachines", machine["spec"]["infrastructureRef"]["name"].text());
         if let Ok(since) = machine["metadata"]["deletionTimestamp"]
             .text_or_empty()
             .parse::<Timestamp>()
         {
-            if lab.undrainable.contains(machine.name()) {
+            let is_drained = drains(lab, view, machine);
+            if !is_drained && machine["status"]["nodeRef"].is_object() && vm.is_some_and(|vm| !vm.is_deleting()) {
+                lab.undrained.insert(machine.name().to_owned());
+            }
+            if is_drained && lab.undrainable.contains(machine.name()) {
                 set_status(writes, "machines", machine, blocked_drain(view.flavour));
             } else if !lab.deletion_stopped && view.now >= since + lab.deletion_time {
-                delete(view, machine, vm, writes);
+                delete(view, machine, vm, is_drained, writes);
             }
         } else if let Some(vm) = vm {
             follow(view, machine, vm, writes);
         }
     }
+}
+
+/// Without a control plane that it knows of, Cluster API neither drains a Node nor deletes it.
+fn drains(lab: &Controllers, view: &View, machine: &Value) -> bool {
+    let is_its_control_plane = |other: &Value| {
+        let is_control_plane = !other["metadata"]["labels"]["cluster.x-k8s.io/control-plane"].is_null();
+        is_control_plane && !other.is_deleting() && other["spec"]["clusterName"] == machine["spec"]["clusterName"]
+    };
+    lab.hosted_control_plane || view.all("machines").any(is_its_control_plane)
 }
 
 fn blocked_drain(flavour: Flavour) -> Value {
@@ -37,13 +50,14 @@ fn blocked_drain(flavour: Flavour) -> Value {
     json!({"conditions": [{"type": kind, "status": status, "reason": reason, "message": message, "lastTransitionTime": since}]})
 }
 
-fn delete(view: &View, machine: &Value, vm: Option<&Value>, writes: &mut Vec<Write>) {
+fn delete(view: &View, machine: &Value, vm: Option<&Value>, with_its_node: bool, writes: &mut Vec<Write>) {
     match vm {
         Some(vm) if vm.is_deleting() => {}
         Some(vm) => writes.push(Write::delete("proxmoxmachines", vm.name())),
         None => {
             writes.extend(
                 view.get("nodes", machine["status"]["nodeRef"]["name"].text_or_empty())
+                    .filter(|_| with_its_node)
                     .map(|node| Write::delete("nodes", node.name())),
             );
             writes.push(without_finalizers("machines", machine));

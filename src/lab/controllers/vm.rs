@@ -48,7 +48,8 @@ pub fn reconcile(lab: &mut Controllers, view: &View, pve: &mut Pve, writes: &mut
     for vm in view.all(PLURAL) {
         let result = match location(vm) {
             _ if vm.is_deleting() => delete(lab, vm, view, pve),
-            _ if is_provisioned(vm) || has_failed(vm) || lab.vms_stopped => continue,
+            _ if has_failed(vm) || lab.vms_stopped => continue,
+            _ if is_provisioned(vm) => Ok(Vec::from_iter(look_again(lab, vm, view, pve))),
             None if view.flavour == Flavour::Cappx => create_from_image(vm, view, pve),
             None => clone(lab, vm, view, pve, &mut placed),
             Some((_, vmid)) => advance(lab, vm, vmid, view, pve),
@@ -60,22 +61,48 @@ pub fn reconcile(lab: &mut Controllers, view: &View, pve: &mut Pve, writes: &mut
     }
 }
 
+/// CAPMOX notices a migration only in a pass, and it takes a change to the Machine to start one.
+fn look_again(lab: &mut Controllers, vm: &Value, view: &View, pve: &Pve) -> Option<Write> {
+    let version = &view.get("machines", vm.name())?["metadata"]["resourceVersion"];
+    if view.flavour == Flavour::Cappx || lab.looked_at.get(vm.name()) == Some(version) {
+        return None;
+    }
+    lab.looked_at.insert(vm.name().to_owned(), version.clone());
+    let (recorded, vmid) = location(vm)?;
+    let guest = pve
+        .guests
+        .get(&vmid)
+        .filter(|guest| guest.name == vm.name() && guest.host != recorded)?;
+    Some(Write::status(PLURAL, vm.name(), json!({"proxmoxNode": guest.host})))
+}
+
 fn delete(lab: &mut Controllers, vm: &Value, view: &View, pve: &mut Pve) -> Result<Vec<Write>, Trouble> {
-    if let Some((host, vmid)) = location(vm) {
-        // Like CAPMOX, it does not wait for the stop.
-        let destroyed = match pve.begin_stop(host, vmid).and_then(|()| pve.destroy(host, vmid)) {
+    if let Some((recorded, vmid)) = location(vm) {
+        let guest = pve.guests.get(&vmid);
+        // CAPPX searches every host.
+        let searched = guest
+            .filter(|_| view.flavour == Flavour::Cappx)
+            .map(|guest| guest.host.clone());
+        let host = searched.as_deref().unwrap_or(recorded);
+        // CAPMOX takes a paused VM for one that is not running, and does not wait for any other to stop.
+        let stopping = if guest.is_some_and(|guest| guest.paused) {
+            Ok(())
+        } else {
+            pve.begin_stop(host, vmid)
+        };
+        let destroyed = match stopping.and_then(|()| pve.destroy(host, vmid)) {
             Ok(destroyed) => destroyed,
             Err(why) if why.contains("protection") => return Err(Trouble::Retry("DeletionFailed", why)),
-            Err(why) if why.contains("is running") => {
-                return Ok(vec![Write::status(
-                    PLURAL,
-                    vm.name(),
-                    condition(view, "DeletionFailed", ""),
-                )]);
+            // The rest is not the VM's own doing, or passes. So it does not count as a refused VM.
+            Err(_) => {
+                let is_said = reason(vm) == "DeletionFailed" || view.flavour == Flavour::Cappx;
+                let failed = Write::status(PLURAL, vm.name(), condition(view, "DeletionFailed", ""));
+                return Ok(Vec::from_iter((!is_said).then_some(failed)));
             }
-            // A lock or an outage passes, so it is no refusal.
-            Err(_) => return Ok(Vec::new()),
         };
+        if pve.guests.get(&vmid).is_some_and(|guest| guest.name == vm.name()) {
+            lab.leaked.insert(vm.name().to_owned());
+        }
         if destroyed.is_some_and(|guest| guest.name != vm.name()) {
             lab.destroyed_by_mistake.insert(vm.name().to_owned());
         }

@@ -169,8 +169,10 @@ impl Real {
         // The folder lacks the schemas of these.
         let is_another_bootstrap = group.starts_with("bootstrap.") && plural != "kubeadmconfigtemplates";
         let is_a_rule = matches!(plural, "machinehealthchecks" | "machinedrainrules");
+        let is_a_control_plane = group.starts_with("controlplane.");
         if !is_another_bootstrap
             && !is_a_rule
+            && !is_a_control_plane
             && let Some(dir) = env::var_os("LAB_CRDS")
         {
             let project = match plural {

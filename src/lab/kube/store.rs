@@ -283,6 +283,8 @@ impl Store {
     fn discovery(&self, path: &str) -> Reply {
         let built_in = [
             ("nodes", "Node", ""),
+            ("persistentvolumes", "PersistentVolume", ""),
+            ("persistentvolumeclaims", "PersistentVolumeClaim", ""),
             ("events", "Event", ""),
             ("configmaps", "ConfigMap", ""),
             ("leases", "Lease", ""),

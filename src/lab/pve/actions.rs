@@ -227,6 +227,10 @@ impl Pve {
         if guest.count("protection") == Some(1) {
             return Err(format!("can't remove VM {vmid} - protection mode enabled"));
         }
+        if guest.ha || guest.replicated {
+            let by = if guest.ha { "HA resources" } else { "a replication job" };
+            return Err(format!("unable to remove VM {vmid} - used in {by}"));
+        }
         if guest.started.is_some() {
             return Err(format!("VM {vmid} is running - destroy failed"));
         }

@@ -37,6 +37,22 @@ impl Pve {
                 self.rebroadcast(now);
                 self.resources(entry, parameter(query, "type").as_deref())
             }
+            ["cluster", "ha", "resources"] => {
+                self.require("/", "Sys.Audit")?;
+                let managed = self.guests.iter().filter(|(_, guest)| guest.ha);
+                managed
+                    .map(|(vmid, _)| json!({"sid": format!("vm:{vmid}"), "type": "vm", "state": "started"}))
+                    .collect()
+            }
+            ["cluster", "replication"] => {
+                let replicated = self
+                    .guests
+                    .iter()
+                    .filter(|(vmid, guest)| guest.replicated && self.sees(**vmid));
+                replicated
+                    .map(|(vmid, _)| json!({"id": format!("{vmid}-0"), "type": "local", "guest": vmid, "jobnum": 0}))
+                    .collect()
+            }
             ["cluster", "ha", "status", "current"] => {
                 self.require("/", "Sys.Audit")?;
                 let mode = |maintenance| if maintenance { "maintenance mode" } else { "idle" };
@@ -131,7 +147,9 @@ impl Pve {
                     ["config"] => self.config(*vmid, guest),
                     ["status", "current"] => {
                         let mut row = self.guest_row(*vmid, guest, now);
-                        row["qmpstatus"] = status(guest).into();
+                        let is_paused = guest.paused && guest.started.is_some();
+                        row["qmpstatus"] = if is_paused { "paused" } else { status(guest) }.into();
+                        row["ha"] = json!({"managed": u8::from(guest.ha)});
                         row
                     }
                     _ => return Err((501, "Method not implemented".to_owned())),
