@@ -10,9 +10,11 @@ use crate::model::{
     observed::{
         claims::{Claim, Claims},
         inventory::{Change, Kind, Object},
-        moves::{Survey, SurveyTarget},
-        objects::{Machine, MachineDeployment},
+        moves::SurveyedPod,
+        node::Node,
+        objects::{ControlPlane, ControlPlaneRef, Machine, MachineDeployment},
         pool::Extent,
+        pve::VmLocation,
         removals::{Mark, PendingRemovals},
         replacements::Replacements,
     },
@@ -63,6 +65,11 @@ pub trait ClusterApi: HostGroupApi + ClaimsApi + MovesApi {
 
     fn unmark<'a>(&'a self, machine: &'a Machine) -> Reply<'a, ()>;
     fn delete<'a>(&'a self, machine: &'a Machine) -> Reply<'a, ()>;
+
+    /// Notes where its VM now runs, whatever has become of the Machine.
+    fn touch<'a>(&'a self, machine: &'a Machine, host: &'a HostName, at: Timestamp) -> Reply<'a, ()>;
+    /// Sets our `kept` and cluster-autoscaler's `scale-down-disabled`. `None` takes off what is ours of the two.
+    fn keep<'a>(&'a self, node: &'a Node, why: Option<&'a str>) -> Reply<'a, ()>;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -112,8 +119,9 @@ pub trait ClaimsApi: Send + Sync {
 }
 
 pub trait MovesApi: Send + Sync {
-    /// One for each target, in their order.
-    fn survey<'a>(&'a self, targets: &'a [SurveyTarget]) -> Reply<'a, Vec<Survey>>;
+    /// Those of a Node's pods that can speak against replacing it.
+    fn survey<'a>(&'a self, node: &'a str) -> Reply<'a, Vec<SurveyedPod>>;
+    fn control_plane<'a>(&'a self, reference: &'a ControlPlaneRef) -> Reply<'a, ControlPlane>;
     /// Conditional on the version of the object passed in. `None` removes the annotation.
     fn annotate<'a>(&'a self, group: &'a MachineDeployment, key: &'a str, value: Option<String>) -> Reply<'a, Object>;
 }
@@ -122,8 +130,8 @@ pub trait HostReader: Send + Sync {
     /// Reads these hosts and the cluster's guests again. The readings are published as usual.
     fn reread<'a>(&'a self, hosts: &'a [HostName]) -> BoxFuture<'a, ()>;
 
-    /// The same for only who has which VMID, in half the time.
-    fn reread_vmids<'a>(&'a self, hosts: &'a [HostName]) -> BoxFuture<'a, ()>;
+    /// The same for all that bears on destroying these VMs, in half the time.
+    fn reread_vms<'a>(&'a self, vms: &'a [VmLocation]) -> BoxFuture<'a, ()>;
 }
 
 /// Takes in what the watches see.

@@ -15,5 +15,5 @@ mod simulation;
 
 pub use cache::{Cache, Neighbours, neighbour_kinds};
 pub use deadline::Deadline;
-pub use surveying::survey;
+pub use surveying::{read_control_plane, survey};
 pub use writer::{WriteError, Writer};

@@ -12,15 +12,17 @@ use crate::{
     capi::{self, Api, Connection, Need, Scope},
     model::{
         base::ids::ObjectKey,
+        groups::{member::Member, verdict::drain::control_plane_to_read},
         observed::{
             clocks::ApiClocks,
             inventory::{Change, Kind},
-            moves::SurveyTarget,
+            pve::VmLocation,
             world::AutoscalerHealth,
         },
+        plan::{moves, pool},
         snapshot::Snapshot,
     },
-    ports::{ApiError, Observer},
+    ports::{ApiError, HostReader, Observer},
     pve::{self, Poller},
     scaler::{self, Cache, Neighbours, neighbour_kinds},
     telemetry::Metrics,
@@ -28,6 +30,11 @@ use crate::{
 
 /// How long a command waits for a fault that may pass. It is long enough for a refusal to count as lasting.
 const COMMAND_PATIENCE: Duration = Duration::from_secs(10);
+
+const VMS_AT_ONCE: usize = 16;
+
+/// It is read again before each step that depends on it.
+const CONTROL_PLANE_INTERVAL: Duration = Duration::from_secs(60);
 
 pub struct Session {
     pub cache: Arc<Cache>,
@@ -118,6 +125,7 @@ impl Session {
             settings.poll_interval,
         );
         tasks.spawn("cluster-autoscaler's status", following);
+        tasks.spawn("control plane", follow_control_plane(api.clone(), cache.clone()));
         Ok(Self {
             autoscaler_status: settings.autoscaler_status,
             cache,
@@ -139,6 +147,16 @@ impl Session {
         startup::check(&self.cache.snapshot().world)?;
         self.wait(|snapshot| snapshot.complete).await?;
         read_autoscaler(&self.api, &self.cache, &self.autoscaler_status).await;
+        scaler::read_control_plane(&*self.api, &self.cache).await;
+        // A command about the hosts has no way to any cluster's pods.
+        if !self.cache.policy.every_cluster {
+            let snapshot = self.cache.snapshot();
+            let due = pool::candidates(&snapshot);
+            let nodes = due
+                .iter()
+                .filter_map(|candidate| moves::survey_target(candidate.member));
+            scaler::survey(&*self.api, &self.cache, nodes.collect()).await;
+        }
         Ok(self.cache.publish())
     }
 
@@ -173,9 +191,25 @@ impl Session {
         }
     }
 
-    /// Looks at the pods of these Nodes. The next snapshot has what it found.
-    pub async fn survey(&self, targets: Vec<SurveyTarget>) {
-        scaler::survey(&*self.api, &self.cache, targets).await;
+    /// Looks at the VMs and the pods of these Machines, as the provider will before it replaces one.
+    pub async fn examine<'a>(&self, snapshot: &Snapshot, members: impl Iterator<Item = &'a Member>) -> Arc<Snapshot> {
+        let members = Vec::from_iter(members);
+        self.read_vms(
+            members
+                .iter()
+                .filter_map(|member| member.vm_location(&snapshot.world.pve)),
+        )
+        .await;
+        let nodes = members.into_iter().filter_map(moves::survey_target);
+        scaler::survey(&*self.api, &self.cache, nodes.collect()).await;
+        self.cache.publish()
+    }
+
+    /// The next snapshot has what would keep them from being destroyed.
+    pub async fn read_vms(&self, vms: impl Iterator<Item = VmLocation>) {
+        for some in Vec::from_iter(vms).chunks(VMS_AT_ONCE) {
+            self.poller.reread_vms(some).await;
+        }
     }
 
     /// Those of these rights that our identity lacks.
@@ -189,6 +223,18 @@ impl Session {
             .filter(|(_, allowed)| !allowed)
             .map(|(need, _)| need)
             .collect())
+    }
+}
+
+/// Only while the cluster has no control-plane Machine.
+async fn follow_control_plane(api: Arc<Api>, cache: Arc<Cache>) {
+    let mut snapshots = cache.snapshots();
+    let is_wanted = |snapshot: &Arc<Snapshot>| {
+        snapshot.world.inventory.is_usable() && control_plane_to_read(&snapshot.world).is_some()
+    };
+    while snapshots.wait_for(is_wanted).await.is_ok() {
+        scaler::read_control_plane(&*api, &cache).await;
+        time::sleep(CONTROL_PLANE_INTERVAL).await;
     }
 }
 

@@ -23,11 +23,12 @@ use super::{
 };
 use crate::{
     model::{
-        base::ids::ObjectKey,
+        base::ids::{HostName, ObjectKey},
         observed::{
             annotations::FIELD_MANAGER,
             inventory::{Kind, Object},
-            objects::{DEPLOYMENT_LABEL, Machine, MachineDeployment, ObjectMeta},
+            node::{KEPT, Node, SCALE_DOWN_DISABLED, ScaleDownAnnotation},
+            objects::{DEPLOYMENT_LABEL, Machine, MachineDeployment, ObjectMeta, SEEN_ON},
             policy::Policy,
             removals::{DELETE_MACHINE, DeleteAnnotation, Mark, NODE_WHEN_MARKED, REMOVING},
             replacements::REPLACING,
@@ -427,5 +428,20 @@ impl ClusterApi for Api {
 
     fn delete<'a>(&'a self, machine: &'a Machine) -> Reply<'a, ()> {
         Box::pin(self.delete_if_unchanged(Kind::Machine, &machine.meta))
+    }
+
+    fn touch<'a>(&'a self, machine: &'a Machine, host: &'a HostName, at: Timestamp) -> Reply<'a, ()> {
+        let annotations = json!({SEEN_ON: format!("{host} {at:.0}")});
+        let patch = json!({"metadata": {"uid": machine.meta.uid, "annotations": annotations}});
+        Box::pin(async move { self.patch(Kind::Machine, &machine.meta, patch).await.map(drop) })
+    }
+
+    fn keep<'a>(&'a self, node: &'a Node, why: Option<&'a str>) -> Reply<'a, ()> {
+        let mut annotations = json!({KEPT: why});
+        if !matches!(node.scale_down_annotation, ScaleDownAnnotation::Foreign { .. }) {
+            annotations[SCALE_DOWN_DISABLED] = json!(why.map(|_| "true"));
+        }
+        let patch = json!({"metadata": {"annotations": annotations}});
+        Box::pin(async move { self.patch_if_unchanged(Kind::Node, &node.meta, patch).await.map(drop) })
     }
 }

@@ -168,6 +168,15 @@ impl<'a> Fields<'a> {
         self.at(path).value[key].as_str()
     }
 
+    /// The names of the field managers that own one of the object's annotations.
+    pub fn managers_of_annotation(self, key: &str) -> impl Iterator<Item = &'a str> + use<'a> {
+        let field = format!("f:{key}");
+        let owns_it = move |entry: &Self| !entry.value["fieldsV1"]["f:metadata"]["f:annotations"][&field].is_null();
+        self.items("metadata.managedFields")
+            .filter(owns_it)
+            .filter_map(|entry| entry.str("manager"))
+    }
+
     pub fn condition(self, kind: &str) -> Option<Self> {
         self.items("status.conditions")
             .find(|condition| condition.value["type"] == kind)

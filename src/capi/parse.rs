@@ -4,7 +4,9 @@ mod bootstrap;
 mod capmox;
 mod cappx;
 mod cluster_api;
+mod node;
 pub mod pod;
+mod selectors;
 mod shared;
 pub mod survey;
 
@@ -18,17 +20,13 @@ use crate::model::{
         ids::{ObjectKey, Uid},
         labels::{Labels, Taint},
     },
-    groups::node_template::HOSTNAME,
     observed::{
         infrastructure::{ProxmoxCluster, ProxmoxMachine, ProxmoxMachineSpec, ProxmoxMachineTemplate},
         inventory::{Kind, Object},
-        node::Node,
         objects::{AddressCounts, CLUSTER_LABEL, IpAddressClaim, IpPool, IpPoolRef, ObjectMeta},
         pool::{HOST_LABEL, MADE_AS, MadeFor, POOL_LABEL},
     },
 };
-
-const SCALE_DOWN_DISABLED: &str = "cluster-autoscaler.kubernetes.io/scale-down-disabled";
 
 /// How one infrastructure provider's objects are read.
 struct Provider {
@@ -95,6 +93,8 @@ impl Parser {
                 )
             }
             Kind::Node => with_meta!(Node, self.node(object)),
+            Kind::Volume => with_meta!(Volume, survey::volume(object)),
+            Kind::VolumeClaim => with_meta!(VolumeClaim, survey::volume_claim(object)),
             Kind::KubeadmTemplate => with_meta!(KubeadmTemplate, bootstrap::kubeadm(object)),
             Kind::TalosTemplate => with_meta!(TalosTemplate, bootstrap::talos(object)),
             Kind::Rke2Template => with_meta!(Rke2Template, bootstrap::rke2(object)),
@@ -109,47 +109,15 @@ impl Parser {
             Kind::Claims => with_meta!(Claims, shared::claims(object)),
         }
     }
-
-    fn node(&self, node: Fields<'_>) -> Node {
-        let tainted = |key: &str| node.items("spec.taints").any(|taint| taint.str("key") == Some(key));
-        let mut labels = node.map("metadata.labels");
-        labels.remove(HOSTNAME);
-        let readiness = node.condition("Ready").and_then(|ready| ready.str("status"));
-        Node {
-            meta: ObjectMeta::default(),
-            provider_id: node.name("spec.providerID"),
-            system_uuid: node.str("status.nodeInfo.systemUUID").map(str::to_ascii_lowercase),
-            ready: readiness == Some("True"),
-            was_ready: readiness == Some("True"),
-            readiness_has_changed: readiness_has_changed(node),
-            is_silent: readiness == Some("Unknown"),
-            awaits_capi: tainted("node.cluster.x-k8s.io/uninitialized"),
-            awaits_ccm: tainted("node.cloudprovider.kubernetes.io/uninitialized"),
-            scale_down_disabled: node.entry("metadata.annotations", SCALE_DOWN_DISABLED) == Some("true"),
-            labels: self.maps.get(labels),
-            taints: node.items("spec.taints").filter_map(taint).collect(),
-            capacity: self.maps.get(node.map("status.capacity")),
-            allocatable: self.maps.get(node.map("status.allocatable")),
-        }
-    }
-}
-
-/// A kubelet dates its first `Ready` condition when it registers, give or take its clock.
-fn readiness_has_changed(node: Fields<'_>) -> bool {
-    const LEEWAY_SECONDS: i64 = 10;
-    let registered = node.time("metadata.creationTimestamp");
-    let changed = node
-        .condition("Ready")
-        .and_then(|ready| ready.time("lastTransitionTime"));
-    changed
-        .zip(registered)
-        .is_some_and(|(changed, registered)| changed.duration_since(registered).as_secs() > LEEWAY_SECONDS)
 }
 
 fn meta(kind: Kind, object: Fields<'_>) -> ObjectMeta {
     let meta = object.at("metadata");
     let owners = || meta.items("ownerReferences");
-    let written = matches!(kind, Kind::MachineDeployment | Kind::Machine | Kind::Claims);
+    let written = matches!(
+        kind,
+        Kind::MachineDeployment | Kind::Machine | Kind::Node | Kind::Claims
+    );
     ObjectMeta {
         key: meta.key("name").unwrap_or_default(),
         uid: meta.name("uid").map(Uid::from).unwrap_or_default(),

@@ -52,13 +52,6 @@ impl Resource {
         namespaced: true,
         verbs: &["list"],
     };
-    pub const PERSISTENT_VOLUMES: Self = Self {
-        group: "",
-        plural: "persistentvolumes",
-        versions: &["v1"],
-        namespaced: false,
-        verbs: &["list"],
-    };
     pub const ACCESS_REVIEWS: Self = Self {
         group: "authorization.k8s.io",
         plural: "selfsubjectaccessreviews",
@@ -81,6 +74,8 @@ impl Resource {
             Kind::ProxmoxMachineTemplate => (infra, "proxmoxmachinetemplates", PROXMOX, &[]),
             Kind::ProxmoxMachine => (infra, "proxmoxmachines", PROXMOX, &["get"]),
             Kind::Node => ("", "nodes", &["v1"], &["get"]),
+            Kind::Volume => ("", "persistentvolumes", &["v1"], &[]),
+            Kind::VolumeClaim => ("", "persistentvolumeclaims", &["v1"], &[]),
             Kind::KubeadmTemplate => (bootstrap, "kubeadmconfigtemplates", CAPI, &[]),
             Kind::TalosTemplate => (bootstrap, "talosconfigtemplates", &["v1beta1", "v1alpha3"], &[]),
             Kind::Rke2Template => (bootstrap, "rke2configtemplates", &["v1beta2", "v1beta1"], &[]),
@@ -99,7 +94,8 @@ impl Resource {
             plural,
             versions,
             verbs,
-            namespaced: !matches!(kind, Kind::Node | Kind::GlobalIpPool),
+            // The workload cluster's claims are read in all its namespaces.
+            namespaced: !kind.is_in_workload_cluster() && kind != Kind::GlobalIpPool,
         }
     }
 
@@ -161,22 +157,24 @@ pub fn needs_of(kind: Kind) -> impl Iterator<Item = Need> {
 
 /// What it takes to tell pending pods of their limits, in every namespace of the workload cluster.
 pub fn pod_event_needs() -> Vec<Need> {
-    let need = |(verb, plural)| Need {
+    let rights = [
+        ("list", "events"),
+        ("watch", "events"),
+        ("create", "events"),
+        ("get", "pods"),
+    ];
+    rights.map(optional_in_workload_cluster).into()
+}
+
+fn optional_in_workload_cluster((verb, plural): (&'static str, &'static str)) -> Need {
+    Need {
         kind: Kind::Node,
         group: "",
         plural,
         verb,
         namespaced: false,
         optional: true,
-    };
-    [
-        ("list", "events"),
-        ("watch", "events"),
-        ("create", "events"),
-        ("get", "pods"),
-    ]
-    .map(need)
-    .into()
+    }
 }
 
 /// Kinds that most installations do without. A missing right on one is reported only where it matters.
@@ -208,5 +206,7 @@ pub fn needs() -> Vec<Need> {
         .filter(|kind| !RARELY_USED.contains(kind))
         .flat_map(needs_of)
         .chain([events])
+        // To keep cluster-autoscaler away from a Node, and to see what a replacement would evict.
+        .chain([("patch", "nodes"), ("list", "pods")].map(optional_in_workload_cluster))
         .collect()
 }

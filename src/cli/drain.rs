@@ -13,8 +13,9 @@ use crate::{
     app::{Session, Settings},
     model::{
         base::{ids::HostName, shell::quoted},
-        observed::host_states::HostState,
+        observed::{host_states::HostState, pve::VmLocation},
         plan::fitting::{self, Departure},
+        resolve::residents::residents,
         snapshot::Snapshot,
         views::drain::{Occupancy, Progress, quorum_warning},
     },
@@ -26,8 +27,18 @@ const WATCH_PATIENCE: Duration = Duration::from_secs(30);
 
 pub async fn run(settings: Settings, host: &str, force: bool, progress: ProgressArgs) -> anyhow::Result<ExitCode> {
     let mut session = Session::start(settings).await?;
-    let world = session.synced().await?.world.clone();
-    let host = known_host(&world, host)?;
+    let snapshot = session.synced().await?;
+    let host = known_host(&snapshot.world, host)?;
+    let workers = residents(&snapshot.world, &snapshot.machines)
+        .filter(|resident| *resident.host == host && !resident.machine.control_plane);
+    let vmids = workers.filter_map(|worker| worker.proxmox_machine.vmid);
+    session
+        .read_vms(vmids.map(|vmid| VmLocation {
+            host: host.clone(),
+            vmid,
+        }))
+        .await;
+    let world = session.cache.world();
     warn_of_blind_spots(&world);
 
     let (evacuation, _) = fitting::evacuate(&world, &host, Departure::Drain);
@@ -41,7 +52,7 @@ pub async fn run(settings: Settings, host: &str, force: bool, progress: Progress
     // Running it again only follows the drain, so that needs no --force.
     anyhow::ensure!(
         evacuation.fits() || force || world.declared_state(&host) == HostState::Draining,
-        "not every worker has somewhere to go, so nothing was changed; make room, or use --force to move those that fit"
+        "not every worker can be moved, so nothing was changed; mend that, or use --force to move those that can"
     );
     set_state(&session, &host, HostState::Draining).await?;
     if progress.no_wait {

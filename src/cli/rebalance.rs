@@ -18,7 +18,6 @@ use crate::{
             moves::{REBALANCE, Rebalance},
         },
         plan::{
-            moves,
             rebalance::{self, PlannedMove, Rebalancing},
             replacement::WaitReason,
         },
@@ -35,10 +34,7 @@ pub async fn run(settings: Settings, name: &str, progress: ProgressArgs) -> anyh
     let members = snapshot
         .groups_of(known_pool(&snapshot, name)?)
         .flat_map(NodeGroup::staying);
-    let targets = members.filter_map(|member| moves::survey_target(member, &snapshot.world));
-    session.survey(targets.collect()).await;
-
-    let snapshot = session.cache.snapshot();
+    let snapshot = session.examine(&snapshot, members).await;
     let pool = known_pool(&snapshot, name)?;
     let plan = rebalance::plan(&snapshot, pool).map_err(|why| anyhow!(why))?;
     describe(&plan).iter().try_for_each(|line| say(line))?;

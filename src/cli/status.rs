@@ -99,6 +99,7 @@ fn narrow(report: &mut Report, name: &str) -> anyhow::Result<()> {
         .problems
         .retain(|problem| problem.group.as_ref() == Some(&group.name));
     report.decisions.retain(|decision| decision.group == group.name);
+    report.kept.retain(|kept| kept.group == group.name);
     report.skipped.clear();
     report
         .pools

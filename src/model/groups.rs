@@ -16,3 +16,4 @@ pub mod pools;
 pub mod problems;
 pub mod readiness;
 pub mod selection;
+pub mod verdict;

@@ -21,4 +21,5 @@ pub mod pve;
 pub mod removals;
 pub mod replacements;
 pub mod table;
+pub mod volumes;
 pub mod world;

@@ -4,6 +4,7 @@ pub mod claim;
 pub mod decision;
 pub mod fitting;
 pub mod increase;
+pub mod keeping;
 pub mod moves;
 pub mod notices;
 pub mod pool;

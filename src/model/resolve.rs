@@ -11,3 +11,5 @@ pub mod pools;
 pub mod residents;
 pub mod rollout;
 pub mod template_copies;
+pub mod ties;
+pub mod volumes;

@@ -25,12 +25,14 @@ use super::{
         problems::{self, Problem},
         readiness::Readiness,
         selection::{SkippedDeployment, skip_reason},
+        verdict::drain::Draining,
     },
     observed::{admission::AdmissionRule, pve::PollTargets, world::World},
     resolve::{
         links::{MachineLinks, link_machines},
         owners::Owners,
         pools::{Pool, gather},
+        volumes::Volumes,
     },
 };
 
@@ -79,6 +81,8 @@ impl Snapshot {
             None => link_machines(inventory, &policy.cluster).into(),
         };
         let pools = gather(&world);
+        let volumes = Volumes::new(&world);
+        let draining = Draining::of_cluster(&world);
 
         // What is already spoken for.
         let admission = inventory
@@ -93,6 +97,9 @@ impl Snapshot {
         let context = ClusterContext {
             world: &world,
             owners: &owners,
+            machines: &machines,
+            volumes: &volumes,
+            draining,
             admission,
             ledger: &ledger,
             samples: &Samples::gather(&world, &machines),
@@ -133,6 +140,7 @@ impl Snapshot {
         let poll_targets = poll_targets::of(&groups, &pools, &ledger, &world);
         let mut cluster_problems = [problems::of_cluster(&world, &in_no_group), hidden_bootstrap(&world)].concat();
         cluster_problems.extend(readiness.autoscaler_problem(&world));
+        cluster_problems.extend(problems::of_removals(&world, draining));
         look_alikes::pin(&mut groups, &world);
         floors::of_closed_groups(&mut groups, &world);
         for pool in &pools {

@@ -19,6 +19,7 @@ mod holds;
 mod host_fixture;
 mod host_states;
 mod instances;
+mod keeping;
 #[cfg(feature = "lab")]
 mod layouts;
 mod ledger;
@@ -45,6 +46,7 @@ mod removal;
 mod replacement;
 mod successors;
 mod trouble;
+mod verdict;
 mod watches;
 mod why;
 

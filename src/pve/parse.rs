@@ -3,5 +3,6 @@
 mod cluster;
 mod host;
 mod vm_config;
+mod vm_state;
 
-pub use self::{cluster::*, host::*, vm_config::*};
+pub use self::{cluster::*, host::*, vm_config::*, vm_state::*};

@@ -8,6 +8,7 @@ mod host;
 mod template;
 #[cfg(test)]
 mod tests;
+mod vms;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -34,7 +35,7 @@ use super::{Api, Client};
 use crate::{
     model::{
         base::ids::{HostName, TemplateId},
-        observed::pve::{ErrorKind, PollTargets, PveError, PveReadings, Reading},
+        observed::pve::{ErrorKind, PollTargets, PveError, PveReadings, Reading, VmLocation},
     },
     ports::{Clock, HostReader},
 };
@@ -62,6 +63,9 @@ pub struct Poller<A = Client> {
 enum Addressee {
     Cluster,
     Host(HostName),
+    /// The readings for a removal are others than those for an increase, so neither can stand for the other.
+    Obstacles,
+    VmsOf(HostName),
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -69,6 +73,7 @@ enum Target {
     Host(HostName),
     Template(TemplateId),
     Devices(HostName),
+    Vm(VmLocation),
 }
 
 impl<A: Api> Poller<A> {
@@ -106,7 +111,8 @@ impl<A: Api> Poller<A> {
             let hosts = wanted.hosts.into_iter().map(Target::Host);
             let templates = wanted.templates.into_iter().map(Target::Template);
             let devices = wanted.device_hosts.into_iter().map(Target::Devices);
-            for target in hosts.chain(templates).chain(devices) {
+            let vms = wanted.vms.into_iter().map(Target::Vm);
+            for target in hosts.chain(templates).chain(devices).chain(vms) {
                 if started.insert(target.clone()) {
                     running.push(self.target_loop(target, targets.clone()));
                 }
@@ -124,6 +130,7 @@ impl<A: Api> Poller<A> {
             Target::Host(host) => self.host_loop(host, &targets).await,
             Target::Template(id) => self.template_loop(id, &targets).await,
             Target::Devices(host) => self.device_loop(host, &targets).await,
+            Target::Vm(vm) => self.vm_loop(vm, &targets).await,
         }
         target
     }
@@ -228,10 +235,10 @@ impl<A: Api> HostReader for Poller<A> {
         })
     }
 
-    fn reread_vmids<'a>(&'a self, hosts: &'a [HostName]) -> BoxFuture<'a, ()> {
+    fn reread_vms<'a>(&'a self, vms: &'a [VmLocation]) -> BoxFuture<'a, ()> {
         Box::pin(async move {
             let of_cluster = self.share(Addressee::Cluster, self.reread_cluster());
-            join(of_cluster, join_all(hosts.iter().map(|host| self.reread_vms(host)))).await;
+            join(of_cluster, self.reread_for_removal(vms)).await;
         })
     }
 }
@@ -261,6 +268,10 @@ impl<A: Api> Poller<A> {
             self.read_mappings().await;
             self.read_held_devices(host).await;
         }
+        for vm in &targets.vms {
+            self.read_vm_in_turn(vm).await;
+        }
+        self.forget_vms(targets);
     }
 }
 

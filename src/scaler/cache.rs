@@ -30,7 +30,7 @@ use crate::{
             inventory::{Change, Inventory, Kind},
             moves::Surveyed,
             neighbours::LEDGER_KINDS,
-            objects::MachineDeployment,
+            objects::{ControlPlane, MachineDeployment},
             policy::Policy,
             pool::PoolNotes,
             pve::{PollTargets, PveReadings},
@@ -67,6 +67,8 @@ pub struct Cache {
     reservations: Mutex<Reservations>,
     pool_notes: Mutex<BTreeMap<String, PoolNotes>>,
     surveys: Mutex<BTreeMap<Uid, Surveyed>>,
+    control_plane: Mutex<ControlPlane>,
+    keeping_error: Mutex<Option<String>>,
     /// Held from reading the world to publishing, so that an older snapshot never replaces a newer.
     publishing: Mutex<()>,
     snapshot: watch::Sender<Arc<Snapshot>>,
@@ -90,6 +92,8 @@ impl Cache {
             reservations: Mutex::default(),
             pool_notes: Mutex::default(),
             surveys: Mutex::default(),
+            control_plane: Mutex::default(),
+            keeping_error: Mutex::default(),
             publishing: Mutex::default(),
             snapshot: watch::Sender::new(Arc::new(of_nothing)),
             poll_targets: watch::Sender::default(),
@@ -131,6 +135,8 @@ impl Cache {
             autoscaler,
             pool_notes: self.pool_notes.lock().clone(),
             surveys: self.surveys.lock().clone(),
+            control_plane: *self.control_plane.lock(),
+            keeping_error: self.keeping_error.lock().clone(),
             claimant: self.claimant.clone(),
             api_clocks: (self.api_clocks)(now),
             ..World::new(self.policy.clone(), now)
@@ -199,6 +205,15 @@ impl Cache {
 
     pub(super) fn retain_pool_notes(&self, keep: impl Fn(&str) -> bool) {
         self.pool_notes.lock().retain(|pool, _| keep(pool));
+    }
+
+    pub(super) fn note_control_plane(&self, update: impl FnOnce(ControlPlane) -> ControlPlane) {
+        let mut known = self.control_plane.lock();
+        *known = update(*known);
+    }
+
+    pub(super) fn note_keeping_error(&self, error: Option<String>) {
+        *self.keeping_error.lock() = error;
     }
 
     /// An answer that was slow does not take the place of a later one.

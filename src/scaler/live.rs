@@ -2,11 +2,7 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use futures::{
-    StreamExt, TryStreamExt,
-    future::{try_join, try_join5},
-    stream,
-};
+use futures::{StreamExt, TryStreamExt, future::try_join, stream};
 
 use super::{Cache, cache::run_blocking};
 use crate::{
@@ -14,7 +10,7 @@ use crate::{
         base::ids::{ObjectKey, Uid},
         groups::group::NodeGroup,
         observed::{
-            inventory::{Kind, Object},
+            inventory::{Change, Kind, Object},
             objects::{Machine, MachineDeployment, ObjectMeta},
             world::World,
         },
@@ -32,6 +28,9 @@ const FEW_MACHINES: usize = 8;
 /// On a large cluster those lists are the slower way. One lookup costs about as much as listing this many Nodes.
 const NODES_PER_LOOKUP: usize = 25;
 
+/// Listing more would take longer than a write may. Their watch then has to do, as long as it is sound.
+const MOST_VOLUMES_LISTED: usize = 2000;
+
 pub async fn deployment(api: &dyn ClusterApi, key: &ObjectKey) -> Result<Arc<MachineDeployment>, ApiError> {
     as_deployment(api.get(Kind::MachineDeployment, key).await?)
 }
@@ -44,6 +43,46 @@ pub fn as_deployment(object: Object) -> Result<Arc<MachineDeployment>, ApiError>
 }
 
 /// A snapshot in which everything that bears on a removal from `cached`'s group is the server's word.
+pub async fn read_for_removal(api: &dyn ClusterApi, cache: &Cache, cached: &NodeGroup) -> Result<Snapshot, ApiError> {
+    let (group, volumes) = try_join(fetch(api, cache, cached), volumes(api, cache)).await?;
+    let mut world = cache.world();
+    group.put_into(&mut world);
+    volumes.put_into(&mut world);
+    Ok(run_blocking(|| Snapshot::build(world)))
+}
+
+/// The volumes as the server has just listed them, unless the cache has to do.
+#[derive(Default)]
+pub struct ListedVolumes(Option<Vec<Object>>);
+
+impl ListedVolumes {
+    pub fn put_into(self, world: &mut World) {
+        if let Some(objects) = self.0 {
+            world.inventory.apply(
+                Change::Listed {
+                    kind: Kind::Volume,
+                    objects,
+                    requested: world.now,
+                },
+                world.now,
+            );
+        }
+    }
+}
+
+pub async fn volumes(api: &dyn ClusterApi, cache: &Cache) -> Result<ListedVolumes, ApiError> {
+    let has_to_do = {
+        let inventory = &cache.snapshot().world.inventory;
+        let is_watched = !inventory.unavailable.contains_key(&Kind::Volume);
+        inventory.is_closed_to_us(Kind::Volume) || (is_watched && inventory.volumes.len() > MOST_VOLUMES_LISTED)
+    };
+    if has_to_do {
+        return Ok(ListedVolumes::default());
+    }
+    Ok(ListedVolumes(Some(api.list(Kind::Volume, None).await?)))
+}
+
+/// The same without the volumes, for a write that removes no Machine.
 pub async fn read(api: &dyn ClusterApi, cache: &Cache, cached: &NodeGroup) -> Result<Snapshot, ApiError> {
     let group = fetch(api, cache, cached).await?;
     let mut world = cache.world();
@@ -85,15 +124,16 @@ pub async fn fetch(api: &dyn ClusterApi, cache: &Cache, cached: &NodeGroup) -> R
     let expected = Vec::from_iter(nodeless.filter_map(|member| Lookup::of(&member.machine)));
 
     let mut known = cached.deployment.clone();
-    let (deployment, cluster, sets, machines, mut found) = loop {
-        let read = try_join5(
+    let (deployment, cluster, sets, machines, vms, mut found) = loop {
+        let read = futures::try_join!(
             deployment(api, &known.meta.key),
             api.get(Kind::Cluster, &known.cluster),
             api.list(Kind::MachineSet, label),
             api.list(Kind::Machine, label),
+            // Where the provider believes each VM to be.
+            api.list(Kind::ProxmoxMachine, label),
             look_up_all(api, &expected, node_count),
-        )
-        .await?;
+        )?;
         // A write that is conditional on the MachineDeployment vouches for the lists only if it has not changed since
         // before they began. What we knew of it is from before.
         let current = &read.0;
@@ -131,6 +171,7 @@ pub async fn fetch(api: &dyn ClusterApi, cache: &Cache, cached: &NodeGroup) -> R
         vec![Object::MachineDeployment(deployment), cluster],
         sets,
         machines,
+        vms,
         found,
     ]
     .concat();

@@ -1,33 +1,49 @@
-//! Looks at the pods of the Nodes that are to be moved, since no watch shows them.
+//! Reads what no watch shows and a replacement depends on: the pods of a Node, and the control plane.
 
+use futures::{StreamExt, stream};
 use tokio::time;
 
-use super::{Cache, Deadline, cache::run_blocking};
+use super::{Cache, Deadline};
 use crate::{
-    model::observed::moves::{SurveyTarget, Surveyed},
+    model::{
+        groups::verdict::drain::control_plane_to_read,
+        observed::{
+            moves::{SurveyTarget, Surveyed},
+            objects::ControlPlane,
+        },
+    },
     ports::{ApiError, MovesApi},
 };
 
+const NODES_AT_ONCE: usize = 8;
+
 /// The next snapshot has the answers, or why there are none.
 pub async fn survey(api: &dyn MovesApi, cache: &Cache, targets: Vec<SurveyTarget>) {
-    if targets.is_empty() {
-        return;
-    }
-    let at = (cache.clock)();
-    let surveys = match time::timeout(Deadline::LONGEST, api.survey(&targets)).await {
-        Ok(Ok(surveys)) => Ok(surveys),
-        Ok(Err(ApiError::Forbidden(_))) => Err(
-            "RBAC does not let us list pods and persistentvolumes; the chart's drain.enabled grants that".to_owned(),
-        ),
-        Ok(Err(error)) => Err(error.to_string()),
-        Err(_elapsed) => Err("no answer in time".to_owned()),
-    };
-    let results = match surveys {
-        Ok(surveys) => surveys.into_iter().map(Ok).collect(),
-        Err(why) => vec![Err(why); targets.len()],
-    };
-    for (target, result) in targets.into_iter().zip(results) {
+    let look = |target: SurveyTarget| async move {
+        let at = (cache.clock)();
+        let result = match time::timeout(Deadline::LONGEST, api.survey(&target.node)).await {
+            Ok(Ok(pods)) => Ok(pods.into()),
+            Ok(Err(ApiError::Forbidden(_))) => Err("RBAC does not let us list pods".to_owned()),
+            Ok(Err(error)) => Err(error.to_string()),
+            Err(_elapsed) => Err("no answer in time".to_owned()),
+        };
         cache.note_survey(target.machine, Surveyed { at, result });
+    };
+    stream::iter(targets).for_each_concurrent(NODES_AT_ONCE, look).await;
+}
+
+/// It makes no request for a cluster that has a control-plane Machine. After a failure the last answer stands.
+pub async fn read_control_plane(api: &dyn MovesApi, cache: &Cache) {
+    let Some(reference) = control_plane_to_read(&cache.snapshot().world).cloned() else {
+        return;
+    };
+    match api.control_plane(&reference).await {
+        Ok(found) => cache.note_control_plane(|_| found),
+        // A kind that we may not read counts as hosted. But a refusal must not undo what we have seen.
+        Err(ApiError::Forbidden(_)) => cache.note_control_plane(|known| match known {
+            ControlPlane::Unread => ControlPlane::Hosted,
+            known => known,
+        }),
+        Err(error) => tracing::debug!("cannot read the control plane: {error}"),
     }
-    run_blocking(|| cache.publish());
 }

@@ -2,6 +2,7 @@
 
 mod claiming;
 mod growing;
+mod keeping;
 mod moving;
 mod pools;
 mod replacing;
@@ -21,7 +22,8 @@ use super::{Cache, Deadline, queue::Queues};
 use crate::{
     model::{
         base::ids::GroupId,
-        groups::{group::NodeGroup, holds::HoldReason, instance_id::NodeKey},
+        groups::{group::NodeGroup, holds::HoldReason, instance_id::NodeKey, member::Member},
+        observed::pve::VmLocation,
         plan::{
             decision::{Action, Decision, Outcome},
             refusal::{Refusal, RefusalReason},
@@ -89,6 +91,8 @@ pub struct Writer {
     steps: Semaphore,
     /// Held while drains are being acted on.
     moving: Mutex<()>,
+    /// Held while Nodes are being kept or let go.
+    keeping: Mutex<()>,
     /// By pool: what we last said that its upgrade waits for.
     waits: parking_lot::Mutex<HashMap<String, WaitReason>>,
     tasks: TaskTracker,
@@ -111,6 +115,7 @@ impl Writer {
             claiming: claiming::Claiming::default(),
             steps: Semaphore::new(steps::STEPS_AT_ONCE),
             moving: Mutex::default(),
+            keeping: Mutex::default(),
             waits: parking_lot::Mutex::default(),
             tasks: TaskTracker::new(),
         }
@@ -172,6 +177,13 @@ impl Writer {
         task.await.map_err(|error| ApiError::Unknown(error.to_string()))?
     }
 
+    /// Has PVE read again for a removal.
+    async fn reread_vms(&self, vms: &[VmLocation], deadline: Deadline) {
+        if !vms.is_empty() {
+            wait_for_pve(self.hosts.reread_vms(vms), deadline).await;
+        }
+    }
+
     fn record(&self, group: String, action: Action, done: &Done) {
         let (outcome, reason) = match (&done.applied, &done.error) {
             (Some(_), _) => (Outcome::Applied, "requested"),
@@ -210,6 +222,13 @@ impl Writer {
 async fn wait_for_pve(reading: impl Future<Output = ()>, deadline: Deadline) -> bool {
     let patience = deadline.share(SHARE_FOR_PVE).min(LONGEST_REREAD);
     time::timeout(patience, reading).await.is_ok()
+}
+
+fn vms_of<'a>(members: impl IntoIterator<Item = &'a Member>, snapshot: &Snapshot) -> Vec<VmLocation> {
+    members
+        .into_iter()
+        .filter_map(|member| member.vm_location(&snapshot.world.pve))
+        .collect()
 }
 
 fn find<'a>(snapshot: &'a Snapshot, id: &GroupId) -> Result<&'a NodeGroup, WriteError> {

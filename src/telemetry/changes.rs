@@ -12,9 +12,12 @@ use crate::model::{
         ids::{GroupId, Uid},
         limit_name::LimitName,
     },
-    groups::{group::NodeGroup, problems::ProblemCode},
+    groups::{group::NodeGroup, problems::ProblemCode, verdict::KeepReason},
     observed::objects::ObjectMeta,
-    plan::pool,
+    plan::{
+        keeping::{self, Kept},
+        pool,
+    },
     snapshot::Snapshot,
 };
 
@@ -45,6 +48,7 @@ pub struct Changes {
     problems: HashSet<(Option<GroupId>, ProblemCode)>,
     timed_machines: HashSet<Uid>,
     upgrading: HashSet<String>,
+    kept: HashSet<(Uid, KeepReason)>,
 }
 
 impl Changes {
@@ -55,6 +59,7 @@ impl Changes {
             problems: HashSet::new(),
             timed_machines: HashSet::new(),
             upgrading: HashSet::new(),
+            kept: HashSet::new(),
         }
     }
 
@@ -92,6 +97,7 @@ impl Changes {
         }
 
         news.notices.extend(self.upgrades(snapshot));
+        news.notices.extend(self.newly_kept(snapshot));
 
         let known = std::mem::take(&mut self.problems);
         for (group, problem) in snapshot.problems() {
@@ -109,6 +115,32 @@ impl Changes {
             self.problems.insert(key);
         }
         news
+    }
+
+    fn newly_kept(&mut self, snapshot: &Snapshot) -> Vec<Notice> {
+        let before = std::mem::take(&mut self.kept);
+        let mut notices = Vec::new();
+        for Kept {
+            group,
+            member,
+            objection,
+        } in keeping::kept(snapshot)
+        {
+            let key = (member.uid().clone(), objection.reason);
+            if !before.contains(&key) {
+                let name = member.name();
+                notices.push(Notice {
+                    at: snapshot.world.now,
+                    about: Some(group.deployment.meta.clone()),
+                    warning: false,
+                    reason: "WorkerKept",
+                    note: format!("Machine {name} is kept, as {}. {}", objection.message, objection.fix),
+                    key: Some(format!("{name} {}", objection.reason)),
+                });
+            }
+            self.kept.insert(key);
+        }
+        notices
     }
 
     fn upgrades(&mut self, snapshot: &Snapshot) -> Vec<Notice> {

@@ -15,7 +15,7 @@ use crate::model::{
     views::{
         host::HostReport,
         pool::PoolReport,
-        report::{GroupReport, ProblemReport, Report},
+        report::{GroupReport, KeptReport, ProblemReport, Report},
     },
 };
 
@@ -23,7 +23,20 @@ pub fn write(text: &mut String, report: &Report) -> fmt::Result {
     write_groups(text, &report.groups)?;
     write_hosts(text, &report.hosts)?;
     write_pools(text, &report.pools)?;
+    write_kept(text, &report.kept)?;
     write_problems(text, &report.problems)
+}
+
+fn write_kept(text: &mut String, kept: &[KeptReport]) -> fmt::Result {
+    let mut gauge = Gauge::new("kept_workers", "Workers that may not be removed.", ["group", "reason"]);
+    let mut counts: BTreeMap<[&str; 2], u32> = BTreeMap::new();
+    for worker in kept {
+        *counts.entry([&worker.group, worker.reason.into_str()]).or_default() += 1;
+    }
+    for (labels, count) in counts {
+        gauge.add(labels, count);
+    }
+    write!(text, "{gauge}")
 }
 
 fn write_groups(text: &mut String, groups: &[GroupReport]) -> fmt::Result {

@@ -41,6 +41,14 @@ pub fn render(report: &Report) -> String {
                         } }
                     }
                 }
+                @if !report.kept.is_empty() {
+                    section {
+                        h2 { "Kept workers" }
+                        table { @for kept in &report.kept {
+                            tr { td.name { (kept.machine) } td.tight { (kept.reason) } td.wide { (kept.message) p.dim { (kept.fix) } } }
+                        } }
+                    }
+                }
                 @for pool in &report.pools { (pool_section(pool)) }
                 section {
                     h2 { "Groups" }

@@ -135,7 +135,7 @@ impl Api {
         let is_watched = |kind: &Kind| Resource::of(*kind).group == wanted.group && self.versions().contains_key(kind);
         let collection = match Kind::of_bootstrap_template(&wanted.kind).filter(is_watched) {
             Some(kind) => self.collection(kind, Some(&self.namespace)),
-            None => self.discover_collection(wanted).await?,
+            None => self.discover_collection(&wanted.group, &wanted.kind).await?,
         };
         Ok(Objects {
             api: self,
@@ -144,8 +144,8 @@ impl Api {
         })
     }
 
-    /// Bootstrap providers share one API group, and each serves its own versions of it.
-    async fn discover_collection(&self, BootstrapKind { group, kind }: &BootstrapKind) -> Result<Request, ApiError> {
+    /// Providers share one API group, and each serves its own versions of it.
+    pub(super) async fn discover_collection(&self, group: &str, kind: &str) -> Result<Request, ApiError> {
         let under = |path: String| Objects {
             api: self,
             collection: Request::new(path),
@@ -157,7 +157,7 @@ impl Api {
             let listing = under(format!("/apis/{group}")).get(version).await?;
             let resources = listing["resources"].as_array().into_iter().flatten();
             let mut names = resources
-                .filter(|found| found["kind"] == **kind)
+                .filter(|found| found["kind"] == kind)
                 .filter_map(|found| found["name"].as_str());
             if let Some(plural) = names.find(|name| !name.contains('/')) {
                 let resource = ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, version, kind), plural);

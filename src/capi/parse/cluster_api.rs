@@ -2,12 +2,11 @@
 
 use serde_json::Value;
 
-use super::{Fields, capmox, cappx, copies, taint};
-use crate::model::base::selector::Selector;
+use super::{Fields, capmox, cappx, copies, selectors::label_selector, taint};
 use crate::model::observed::{
     objects::{
-        Amount, Cluster, DEPLOYMENT_LABEL, FieldManager, Machine, MachineDeployment, MachineSet, MachineTemplateSpec,
-        ObjectMeta, ObjectRef, Strategy,
+        Amount, Cluster, ControlPlaneRef, DEPLOYMENT_LABEL, FieldManager, Machine, MachineDeployment, MachineSet,
+        MachineTemplateSpec, ObjectMeta, ObjectRef, SEEN_ON, Strategy,
     },
     pool::{MachineRule, POOL_HOSTS, REVISION_LABEL},
     removals::{DELETE_MACHINE, DeleteAnnotation, NODE_WHEN_MARKED, NodeWhenMarked, PendingRemovals, REMOVING},
@@ -66,11 +65,21 @@ pub fn cluster(cluster: Fields<'_>) -> Cluster {
         paused: is_paused(cluster),
         pauses_its_objects: cluster.flag("spec.paused"),
         proxmox_cluster: cluster.key("spec.infrastructureRef.name"),
+        control_plane: control_plane_ref(cluster.at("spec.controlPlaneRef")),
         fixed_replicas: entries
             .filter(|entry| entry.has("replicas"))
             .map(|entry| entry.text("name"))
             .collect(),
     }
+}
+
+fn control_plane_ref(reference: Fields<'_>) -> Option<ControlPlaneRef> {
+    let of_v1beta1 = || reference.str("apiVersion")?.split('/').next();
+    Some(ControlPlaneRef {
+        group: reference.str("apiGroup").or_else(of_v1beta1)?.to_owned(),
+        kind: reference.string("kind")?,
+        name: reference.string("name")?,
+    })
 }
 
 fn template_spec(owner: Fields<'_>) -> MachineTemplateSpec {
@@ -216,6 +225,14 @@ pub fn machine(machine: Fields<'_>) -> Machine {
         node_is_gone: condition(machine, "NodeHealthy")
             .is_some_and(|found| matches!(found.str("reason"), Some("NodeDeleted" | "NodeNotFound"))),
         drain_blocked: drain_blocked(machine),
+        skips_drain: machine
+            .entry("metadata.annotations", "machine.cluster.x-k8s.io/exclude-node-draining")
+            .is_some(),
+        deleting_since: machine.time("metadata.deletionTimestamp"),
+        seen_on: machine.entry("metadata.annotations", SEEN_ON).and_then(|value| {
+            let (host, at) = value.split_once(' ')?;
+            Some((host.into(), at.parse().ok()?))
+        }),
         deployment_label: deployment_label(machine),
         failure: capmox::failure_fields(machine),
     }
@@ -239,31 +256,16 @@ fn drain_blocked(machine: Fields<'_>) -> Option<String> {
 pub fn health_check(check: Fields<'_>) -> MachineRule {
     MachineRule {
         meta: ObjectMeta::default(),
-        selectors: Vec::from_iter(selector(check.at("spec.selector"))),
+        selectors: vec![label_selector(check.at("spec.selector"))],
     }
 }
 
 pub fn drain_rule(rule: Fields<'_>) -> MachineRule {
     let selectors = rule
         .items("spec.machines")
-        .filter_map(|entry| selector(entry.at("selector")));
+        .map(|entry| label_selector(entry.at("selector")));
     MachineRule {
         meta: ObjectMeta::default(),
         selectors: selectors.collect(),
     }
-}
-
-fn selector(selector: Fields<'_>) -> Option<Selector> {
-    let labels = selector
-        .pairs("matchLabels")
-        .map(|(key, value)| format!("{key}={value}"));
-    let expressions = selector.items("matchExpressions").map(|expression| {
-        let key = expression.text("key");
-        match expression.text("operator").to_lowercase().as_str() {
-            "exists" => key,
-            "doesnotexist" => format!("!{key}"),
-            operator => format!("{key} {operator} ({})", expression.strings("values").join(",")),
-        }
-    });
-    Selector::parse(&Vec::from_iter(labels.chain(expressions)).join(","))
 }

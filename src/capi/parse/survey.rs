@@ -1,40 +1,26 @@
-//! Pods and PersistentVolumes, as far as they speak against moving a Node.
+//! Pods and volumes, as far as they speak against removing a Node.
 
 use std::cell::OnceCell;
 
 use serde_json::Value;
 
-use crate::capi::{fields::Fields, interner::Interner};
+use super::selectors;
+use crate::{
+    capi::{fields::Fields, interner::Interner},
+    model::{
+        base::{ids::ObjectKey, selector::Selector},
+        observed::{
+            moves::SurveyedPod,
+            objects::ObjectMeta,
+            volumes::{Volume, VolumeClaim},
+        },
+    },
+};
 
 const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
 
-/// A pod that a drain would evict.
-#[derive(Debug, PartialEq)]
-pub struct Pod {
-    /// As `namespace/name`, like its claims.
-    pub name: String,
-    pub is_unevictable: bool,
-    pub claims: Vec<String>,
-}
-
-/// A bound volume that not every Node can reach.
-#[derive(Debug, PartialEq)]
-pub struct Volume {
-    pub claim: String,
-    /// A Node must match one term. Each term is here as the values that each of its `In` requirements allows.
-    terms: Vec<Vec<Vec<String>>>,
-}
-
-impl Volume {
-    /// `places` are the names of one Node and of its host. The label's key differs from driver to driver.
-    pub fn is_tied_to(&self, places: &[&str]) -> bool {
-        let allows_no_other = |values: &Vec<String>| values.iter().all(|value| places.contains(&value.as_str()));
-        self.terms.iter().all(|term| term.iter().any(allows_no_other))
-    }
-}
-
-/// `None` if it has finished, or belongs to its Node and so is not moved.
-pub fn pod(value: &Value) -> Option<Pod> {
+/// `None` if it asks for nothing, has finished, or belongs to its Node and so is not moved.
+pub fn pod(value: &Value) -> Option<SurveyedPod> {
     let fault = OnceCell::new();
     let names = Interner::default();
     let pod = Fields::new(value, None, &names, &fault);
@@ -43,34 +29,55 @@ pub fn pod(value: &Value) -> Option<Pod> {
     if has_finished || owners.any(|owner| matches!(owner.str("kind"), Some("DaemonSet" | "Node"))) {
         return None;
     }
-    let namespace = pod.str("metadata.namespace")?;
+    let key = ObjectKey::namespaced(pod.str("metadata.namespace")?, pod.str("metadata.name")?);
     let claims = pod
         .items("spec.volumes")
         .filter_map(|volume| volume.str("persistentVolumeClaim.claimName"));
-    Some(Pod {
-        name: format!("{namespace}/{}", pod.str("metadata.name")?),
+    let surveyed = SurveyedPod {
         is_unevictable: pod.entry("metadata.annotations", SAFE_TO_EVICT) == Some("false"),
-        claims: claims.map(|claim| format!("{namespace}/{claim}")).collect(),
-    })
+        claims: claims.map(|claim| key.sibling(claim)).collect(),
+        affinity: affinity(pod.at("spec")),
+        key,
+    };
+    let asks_for_something = surveyed.is_unevictable || !surveyed.claims.is_empty() || !surveyed.affinity.is_empty();
+    asks_for_something.then_some(surveyed)
 }
 
-pub fn volume(value: &Value) -> Option<Volume> {
-    let fault = OnceCell::new();
-    let names = Interner::default();
-    let spec = Fields::new(value, None, &names, &fault).at("spec");
-    let allowed = |term: Fields<'_>| {
-        let requirements = term.items("matchExpressions").chain(term.items("matchFields"));
-        let listing = requirements.filter(|requirement| requirement.str("operator") == Some("In"));
-        Vec::from_iter(listing.map(|requirement| requirement.strings("values")))
-    };
-    let volume = Volume {
-        claim: format!("{}/{}", spec.str("claimRef.namespace")?, spec.str("claimRef.name")?),
-        terms: spec
-            .items("nodeAffinity.required.nodeSelectorTerms")
-            .map(allowed)
-            .collect(),
-    };
-    (!volume.terms.is_empty()).then_some(volume)
+/// The node selector has to hold as well as one of the terms, so it goes into each.
+fn affinity(spec: Fields<'_>) -> Vec<Selector> {
+    let by_selector = selectors::equalities(spec.at("nodeSelector"));
+    let required = spec.at("affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution");
+    let mut terms = selectors::node_terms(required);
+    if terms.is_empty() && !by_selector.is_empty() {
+        terms.push(Selector::default());
+    }
+    terms.iter_mut().for_each(|term| term.0.extend_from_slice(&by_selector));
+    terms
+}
+
+pub fn volume(volume: Fields<'_>) -> Volume {
+    let spec = volume.at("spec");
+    let claim = spec.str("claimRef.namespace").zip(spec.str("claimRef.name"));
+    let has_lost_its_claim = matches!(volume.str("status.phase"), Some("Released" | "Failed"));
+    let is_retained = has_lost_its_claim && spec.str("persistentVolumeReclaimPolicy") == Some("Retain");
+    let holds_data = !has_lost_its_claim || is_retained;
+    Volume {
+        meta: ObjectMeta::default(),
+        claim: claim
+            .filter(|_| holds_data)
+            .map(|(namespace, name)| ObjectKey::namespaced(namespace, name)),
+        is_retained,
+        is_a_path: spec.has("local") || spec.has("hostPath"),
+        affinity: selectors::node_terms(spec.at("nodeAffinity.required")),
+    }
+}
+
+pub fn volume_claim(claim: Fields<'_>) -> VolumeClaim {
+    let mut owners = claim.items("metadata.ownerReferences");
+    VolumeClaim {
+        meta: ObjectMeta::default(),
+        is_ephemeral: owners.any(|owner| owner.flag("controller") && owner.str("kind") == Some("Pod")),
+    }
 }
 
 #[cfg(test)]
@@ -78,32 +85,6 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-
-    #[test]
-    fn a_volume_is_tied_if_no_term_lets_another_host_reach_it() {
-        let term = |operator: &str, values: &[&str]| json!({"matchExpressions": [{"key": "any", "operator": operator, "values": values}]});
-        let region_and_zone = json!({"matchExpressions": [
-            {"key": "topology.kubernetes.io/region", "operator": "In", "values": ["homelab"]},
-            {"key": "topology.kubernetes.io/zone", "operator": "In", "values": ["pv1"]},
-        ]});
-        for (case, terms, expected) in [
-            ("a path on the Node", json!([term("In", &["worker-1"])]), true),
-            ("a disk on the host's own store", json!([region_and_zone]), true),
-            ("a shared store", json!([term("In", &["homelab"])]), false),
-            ("a copy on a second host", json!([term("In", &["pv1", "pv2"])]), false),
-            (
-                "the same as two terms",
-                json!([term("In", &["pv1"]), term("In", &["pv2"])]),
-                false,
-            ),
-            ("anywhere else", json!([term("NotIn", &["pv1"])]), false),
-            ("no affinity", json!(null), false),
-        ] {
-            let spec = json!({"claimRef": {"namespace": "shop", "name": "data"}, "nodeAffinity": {"required": {"nodeSelectorTerms": terms}}});
-            let is_tied = volume(&json!({"spec": spec})).is_some_and(|volume| volume.is_tied_to(&["worker-1", "pv1"]));
-            assert_eq!(is_tied, expected, "{case}");
-        }
-    }
 
     #[test]
     fn only_pods_that_a_drain_evicts_count() {
@@ -115,7 +96,8 @@ mod tests {
             ("Node", "Running", false),
         ] {
             let metadata = json!({"namespace": "shop", "name": "db", "ownerReferences": [{"kind": owner}]});
-            let counts = pod(&json!({"metadata": metadata, "status": {"phase": phase}})).is_some();
+            let spec = json!({"nodeSelector": {"disk": "ssd"}});
+            let counts = pod(&json!({"metadata": metadata, "spec": spec, "status": {"phase": phase}})).is_some();
             assert_eq!(counts, expected, "{owner} {phase}");
         }
     }

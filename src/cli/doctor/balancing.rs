@@ -7,8 +7,9 @@ use crate::model::{
     base::{labels::Labels, shell::quoted},
     groups::{
         group::NodeGroup,
-        node_template::{HOSTNAME, REGIONS, ZONES},
+        node_template::{REGIONS, ZONES},
     },
+    observed::node::HOSTNAME,
 };
 
 const IGNORED_BY_THE_CHART: [&str; 6] = [

@@ -49,6 +49,9 @@ pub fn check(findings: &mut Findings, snapshot: &Snapshot, report: &Report, grou
     {
         findings.add(Level::Warning, "scale-down", &hold.message, &hold.fix);
     }
+    for kept in report.kept.iter().filter(|kept| kept.group == group.name()) {
+        findings.add(Level::Warning, "kept", kept.summary(), &kept.fix);
+    }
     let namespace = quoted(&report.namespace);
     for member in group
         .members

@@ -6,7 +6,8 @@ use crate::{
     capi::copies::{is_a_claim, object_at, pin, remove},
     model::{
         base::ids::TemplateId,
-        groups::{group::NodeGroup, node_template::HOSTNAME},
+        groups::group::NodeGroup,
+        observed::node::HOSTNAME,
         observed::{
             annotations::{CAPACITY, IGNORE_LIMITS, MAX_SIZE, MIN_SIZE, OPTIONS},
             objects::{CLUSTER_LABEL, DEPLOYMENT_LABEL},

@@ -134,6 +134,7 @@ pub fn overview(report: &Report, style: Style) -> Vec<String> {
         pools(report, style),
         tables(report, style),
         notes,
+        kept(report, style),
         problems(report, style),
         decisions(report),
         Vec::from_iter(report.last_call()),
@@ -199,6 +200,7 @@ pub fn detail(report: &Report, group: &GroupReport, style: Style) -> Vec<String>
         limits,
         host_bars(&report.hosts, style),
         guests,
+        kept(report, style),
         problems(report, style),
         decisions(report),
         Vec::from_iter(report.last_call()),
@@ -257,6 +259,14 @@ fn bar(memory: &HostMemory, style: Style) -> String {
         style.paint(tone, &mark.repeat(end - std::mem::replace(&mut drawn, end)))
     };
     memory.segments().into_iter().zip(BAR).map(segment).collect()
+}
+
+fn kept(report: &Report, style: Style) -> Vec<String> {
+    let lines = report.kept.iter().map(|kept| {
+        let text = plain(&format!("{}. {}", kept.summary(), kept.fix));
+        format!("{} {text}", style.paint(Tone::Warn, kept.reason.into_str()))
+    });
+    lines.collect()
 }
 
 fn problems(report: &Report, style: Style) -> Vec<String> {

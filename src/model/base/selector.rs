@@ -3,14 +3,14 @@
 use super::labels::{Labels, parse_label};
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Selector(Vec<Requirement>);
+pub struct Selector(pub Vec<Requirement>);
 
 #[derive(Clone, Debug, PartialEq)]
-struct Requirement {
-    key: String,
+pub struct Requirement {
+    pub key: String,
     /// `None` asks only that the label exists.
-    values: Option<Vec<String>>,
-    negated: bool,
+    pub values: Option<Vec<String>>,
+    pub negated: bool,
 }
 
 impl Selector {
@@ -29,16 +29,31 @@ impl Selector {
     }
 
     pub fn matches(&self, labels: &Labels) -> bool {
-        self.0.iter().all(|Requirement { key, values, negated }| {
-            labels
-                .get(key)
-                .is_some_and(|value| values.as_ref().is_none_or(|values| values.contains(value)))
-                != *negated
-        })
+        self.matches_by(|key| labels.get(key).map(String::as_str))
+    }
+
+    /// `label` gives the value of a key.
+    pub fn matches_by<'a>(&self, label: impl Fn(&str) -> Option<&'a str>) -> bool {
+        self.0
+            .iter()
+            .all(|requirement| requirement.allows(label(&requirement.key)))
     }
 }
 
 impl Requirement {
+    pub fn allows(&self, value: Option<&str>) -> bool {
+        let is_listed = |value: &str| {
+            self.values
+                .as_ref()
+                .is_none_or(|values| values.iter().any(|listed| listed == value))
+        };
+        value.is_some_and(is_listed) != self.negated
+    }
+
+    /// The values of an `In`. Any other operator has none.
+    pub fn wanted(&self) -> &[String] {
+        self.values.as_deref().filter(|_| !self.negated).unwrap_or_default()
+    }
     fn parse(term: &str) -> Option<Self> {
         let (key, values, negated) = if let Some((head, set)) = term.split_once('(') {
             let (key, operator) = head.trim().split_once(' ')?;

@@ -15,6 +15,7 @@ use super::{
     own_limits,
     pools::{Membership, Terms},
     problems::{self, Problem},
+    verdict::{self, Evidence, Grounds, Objection, Occasion, drain::Draining},
 };
 use crate::model::{
     base::{
@@ -33,10 +34,12 @@ use crate::model::{
         admission::AdmissionRule,
         annotations::GroupSettings,
         objects::{Machine, MachineDeployment, MachineSet},
+        pool::PoolTie,
         removals::{Mark, NodeWhenMarked},
+        volumes::DISCARD_LOCAL_VOLUMES,
         world::World,
     },
-    resolve::{links::MachineLinks, owners::Owners, placement::Placement, rollout::why_blocked},
+    resolve::{links::MachineLinks, owners::Owners, placement::Placement, rollout::why_blocked, volumes::Volumes},
 };
 
 #[derive(Clone, Debug)]
@@ -48,6 +51,7 @@ pub struct NodeGroup {
     pub pool: Option<Membership>,
     pub sets: Vec<Arc<MachineSet>>,
     pub members: Vec<Member>,
+    grounds: Grounds,
     pub newcomers: Newcomers,
     /// It reports its target as its minimum, as a replacement is under way in its pool or among its look-alikes.
     pub is_pinned: bool,
@@ -73,6 +77,9 @@ pub struct NodeGroup {
 pub struct ClusterContext<'a> {
     pub world: &'a World,
     pub owners: &'a Owners<'a>,
+    pub machines: &'a [MachineLinks],
+    pub volumes: &'a Volumes<'a>,
+    pub draining: Draining,
     pub admission: AdmissionRule,
     pub ledger: &'a Ledger,
     pub samples: &'a Samples<'a>,
@@ -105,7 +112,11 @@ impl NodeGroup {
             ..
         } = *cluster;
         let namespace = &world.policy.namespace;
-        let assess_member = |links| Member::assess(links, &deployment.pending_removals, world);
+        let grounds = Grounds {
+            discards_local_volumes: discards_local_volumes(deployment, world),
+            draining: cluster.draining,
+        };
+        let assess_member = |links| Member::assess(links, &deployment.pending_removals, grounds, cluster);
         let members: Vec<Member> = machines.into_iter().map(assess_member).collect();
 
         let settings = GroupSettings::parse(&deployment.annotations);
@@ -189,6 +200,7 @@ impl NodeGroup {
             offered: headroom,
             is_pinned: terms.as_ref().is_some_and(|terms| terms.is_pinned),
             pool: terms.map(|terms| terms.membership),
+            grounds,
             newcomers,
             settings,
             members,
@@ -215,6 +227,17 @@ impl NodeGroup {
 
     pub fn is_held_for(&self, reason: HoldReason) -> bool {
         self.holds.iter().any(|hold| hold.reason == reason)
+    }
+
+    /// Why one of its Machines may not go, if it may not.
+    pub fn objection(
+        &self,
+        world: &World,
+        member: &Member,
+        occasion: &Occasion,
+        evidence: Evidence,
+    ) -> Option<Objection> {
+        verdict::judge(world, self.grounds, member, occasion, evidence)
     }
 
     /// What to write on one of its Machines in order to remove it. `at` is by the management cluster's clock.
@@ -289,6 +312,24 @@ impl NodeGroup {
             extended_resources: resources.filter(|(name, _)| is_extended_resource(name)).collect(),
         }
     }
+}
+
+/// A source speaks for all its host groups, the outdated ones too.
+fn discards_local_volumes(deployment: &MachineDeployment, world: &World) -> bool {
+    let says_so = |found: &MachineDeployment| {
+        found
+            .annotations
+            .get(DISCARD_LOCAL_VOLUMES)
+            .is_some_and(|value| value == "true")
+    };
+    let source = match deployment.pool_tie() {
+        Some(PoolTie::HostGroup { pool, .. }) => world
+            .inventory
+            .machine_deployments
+            .get(&deployment.meta.key.sibling(pool)),
+        _ => None,
+    };
+    says_so(deployment) || source.is_some_and(|source| says_so(source))
 }
 
 pub fn placement<'a>(deployment: &MachineDeployment, world: &'a World) -> Result<Placement<'a>, String> {

@@ -8,14 +8,14 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use strum::{Display, IntoStaticStr, VariantArray};
 
-use super::{member::Member, readiness::Readiness};
+use super::{member::Member, readiness::Readiness, verdict::KeepReason};
 use crate::model::{
     observed::{
         objects::{MachineDeployment, ObjectMeta},
         removals::{DELETE_MACHINE, DeleteAnnotation},
         world::World,
     },
-    resolve::{guests::host_of, links::MachineLinks, owners::Owners, rollout::is_rolling_out},
+    resolve::{links::MachineLinks, owners::Owners, rollout::is_rolling_out},
 };
 
 /// A delete annotation of ours that is younger than this belongs to a write that may still be under way.
@@ -217,9 +217,7 @@ pub fn of_group(world: &World, owners: &Owners<'_>, deployment: &MachineDeployme
             "Let the rollout finish.",
         ));
     }
-    if world.pve.has_offline_host() {
-        holds.extend(members.iter().find_map(|member| vm_out_of_reach(member, world)));
-    }
+    holds.extend(members.iter().find_map(vm_out_of_reach));
     holds.extend(
         members
             .iter()
@@ -228,17 +226,11 @@ pub fn of_group(world: &World, owners: &Owners<'_>, deployment: &MachineDeployme
     holds
 }
 
-/// The provider asks the host where it made the VM to destroy it. If the VM has migrated to a host that is down, the
-/// provider calls it gone, and the VM comes back with that host.
-fn vm_out_of_reach(member: &Member, world: &World) -> Option<Hold> {
-    let machine = member.proxmox_machine.as_deref().filter(|_| !member.is_deleting())?;
-    let mut hosts = host_of(machine, &world.pve).into_iter().chain(&machine.host);
-    let host = hosts.find(|host| world.pve.is_offline(host))?;
-    Some(Hold::new(
-        HoldReason::HostOffline,
-        format!("{host} is offline, so its VMs cannot be destroyed"),
-        "Bring it back.",
-    ))
+/// Cluster API prefers a Machine with no healthy Node whenever `replicas` falls, and would then wait for that host.
+fn vm_out_of_reach(member: &Member) -> Option<Hold> {
+    let objection = member.objection.as_ref().filter(|_| !member.is_deleting())?;
+    (objection.reason == KeepReason::HostOffline)
+        .then(|| Hold::new(HoldReason::HostOffline, &objection.message, &objection.fix))
 }
 
 /// Whenever `replicas` falls, Cluster API takes an annotated Machine first, and that may not be the one we mean.

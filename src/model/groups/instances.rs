@@ -140,7 +140,7 @@ fn state_of(member: &Member, is_awaiting_replacement: bool, is_held: bool) -> Op
         None => Some(InstanceState::Creating),
         // Its error would have cluster-autoscaler give the replica up, though a replacement is coming.
         Some(_) if is_awaiting_replacement => Some(InstanceState::Creating),
-        Some(_) if is_held || member.vmid_hazard.is_some() => None,
+        Some(_) if is_held || member.objection.is_some() => None,
         Some(failure) => Some(InstanceState::Failed(failure.clone())),
     }
 }
@@ -151,7 +151,8 @@ fn state_of_empty_replicas(members: &[Member], is_held: bool, blocked: Option<&s
         return Some(InstanceState::Creating);
     };
     let mut staying = members.iter().filter(|member| !member.is_being_removed());
-    let could_cost_a_machine = staying.any(|member| member.ranks_with_a_newborn() || member.vmid_hazard.is_some());
+    let could_cost_a_machine =
+        staying.any(|member| member.ranks_with_a_newborn() || (!member.has_joined() && member.objection.is_some()));
     (!is_held && !could_cost_a_machine).then(|| {
         InstanceState::Failed(Failure {
             code: FailureCode::NoMachine,

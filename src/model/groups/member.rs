@@ -4,6 +4,10 @@ use std::{ops::Deref, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 
+use super::{
+    group::ClusterContext,
+    verdict::{self, Evidence, Grounds, Objection, Occasion},
+};
 use crate::model::{
     base::{ids::Uid, units::age},
     observed::{
@@ -11,16 +15,17 @@ use crate::model::{
         node::Node,
         objects::{Failure, FailureCode},
         removals::{DeleteAnnotation, NodeWhenMarked, PendingRemovals},
+        volumes::Volume,
         world::World,
     },
-    resolve::{links::MachineLinks, other_pves::clusters_elsewhere},
+    resolve::{
+        links::MachineLinks,
+        ties::{self, Tie},
+    },
 };
 
 /// How long a Machine may have no VM while its provider reports an error.
 const NO_VM_PATIENCE: Duration = Duration::from_secs(120);
-
-/// PVE is read again before a deletion. If it is too slow for that, the last regular poll will do.
-const VOUCHING_AGE: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Debug)]
 pub struct Member {
@@ -29,8 +34,12 @@ pub struct Member {
     pub removal_pending: bool,
     /// Never set for a Machine that has joined.
     pub failure: Option<Failure>,
-    /// Why deleting it could destroy a guest that is not its own.
-    pub vmid_hazard: Option<String>,
+    /// The volumes that would be destroyed with it.
+    pub local_volumes: Vec<Arc<Volume>>,
+    /// Of its pods, if they have been surveyed.
+    pub ties: Vec<Tie>,
+    /// Why cluster-autoscaler may not remove it, by what is last known.
+    pub objection: Option<Objection>,
 }
 
 impl Deref for Member {
@@ -41,21 +50,28 @@ impl Deref for Member {
 }
 
 impl Member {
-    pub fn assess(links: MachineLinks, pending: &PendingRemovals, world: &World) -> Self {
+    pub fn assess(
+        links: MachineLinks,
+        pending: &PendingRemovals,
+        grounds: Grounds,
+        cluster: &ClusterContext<'_>,
+    ) -> Self {
+        let ClusterContext {
+            world,
+            volumes,
+            machines,
+            ..
+        } = *cluster;
         let mut member = Self {
             removal_pending: pending.machines.contains(&links.machine.meta.uid),
-            failure: None,
-            vmid_hazard: None,
+            // A Node is proof that the VM was made, whatever the provider says.
+            failure: links.node.is_none().then(|| failure(&links, world)).flatten(),
+            local_volumes: volumes.living_on(&links).iter().copied().cloned().collect(),
+            ties: ties::of(&links, machines, volumes, world),
+            objection: None,
             links,
         };
-        // A Node is proof that the VM was made and is this Machine's own, whatever the provider says.
-        if !member.has_joined() {
-            member.failure = failure(&member, world);
-            member.vmid_hazard = member
-                .proxmox_machine
-                .as_ref()
-                .and_then(|machine| vmid_hazard(machine, world));
-        }
+        member.objection = verdict::judge(world, grounds, &member, &Occasion::ScaleDown, Evidence::LastKnown);
         member
     }
 
@@ -100,18 +116,24 @@ impl Member {
         self.node.as_ref().is_some_and(is_unhealthy)
     }
 
-    /// [`Self::vmid_hazard`] for a deletion that is about to happen, which needs readings from about now.
-    pub fn deletion_hazard(&self, world: &World) -> Option<String> {
-        if self.has_joined() || self.vmid_hazard.is_some() {
-            return self.vmid_hazard.clone();
-        }
-        let machine = self.proxmox_machine.as_ref()?;
-        let vmid = machine.vmid?;
-        let cluster_read = world.pve.resources.at();
-        let host_read = machine.host.as_ref().and_then(|host| world.pve.host(host).usage.at());
-        let is_old = |read: Timestamp| age(world.now, read) > VOUCHING_AGE;
-        let is_unconfirmed = cluster_read.is_some_and(is_old) || host_read.is_some_and(is_old);
-        is_unconfirmed.then(|| format!("PVE did not confirm just now which guest has VMID {vmid}"))
+    /// What keeps the provider from destroying its VM, once that has gone on for too long. CAPMOX itself says only that
+    /// it failed.
+    pub fn why_its_deletion_fails(&self, world: &World) -> Option<String> {
+        let machine = self
+            .proxmox_machine
+            .as_ref()
+            .filter(|machine| world.deletion_is_failing(machine))?;
+        let objection = self
+            .objection
+            .as_ref()
+            .filter(|objection| objection.is_known() && objection.reason.is_about_the_vm());
+        Some(match objection {
+            Some(objection) => format!("{}. {}", objection.message, objection.fix),
+            None => format!(
+                "the infrastructure provider says {}, and its log has more",
+                machine.error.as_ref()?
+            ),
+        })
     }
 
     /// When we annotated it for deletion, if `replicas` has not been lowered for it. That is the state between the two
@@ -172,50 +194,4 @@ fn never_made(machine: &ProxmoxMachine, world: &World) -> Option<Failure> {
         code: FailureCode::NoVm,
         message: format!("no VM after two minutes: {error}"),
     })
-}
-
-/// CAPMOX deletes a machine by destroying whatever guest has its VMID, without looking at the name. A machine whose
-/// clone failed still has its id written down, and PVE may since have given that to somebody's database. So the id
-/// must be known to be free, or the machine's own.
-fn vmid_hazard(machine: &ProxmoxMachine, world: &World) -> Option<String> {
-    let World { pve, policy, now, .. } = world;
-    if machine.meta.unreadable.is_some() {
-        return Some("its ProxmoxMachine cannot be read".to_owned());
-    }
-    let vmid = machine.vmid?;
-
-    let host_is_failing = machine
-        .host
-        .as_ref()
-        .is_some_and(|host| pve.host(host).usage.error.is_some());
-    let pve_is_failing = pve.resources.error.is_some() || host_is_failing;
-    let resources = match pve.resources.within(policy.cluster_max_age(), *now) {
-        Some(resources) if !pve_is_failing && pve.saw_every_guest(&pve.resources) => resources,
-        _ => return Some(format!("PVE cannot tell us which guest has VMID {vmid}")),
-    };
-
-    // A host's own list has live names. The cluster's can still show the id's previous holder.
-    let row = resources.guests.get(&vmid);
-    let host = row.map(|row| &row.host).or(machine.host.as_ref());
-    let guest = host.and_then(|host| pve.host(host).usage.within(policy.max_age, *now)?.guests.get(&vmid));
-    let is_its_own = match (guest, row) {
-        (Some(guest), _) => guest.name == machine.meta.name(),
-        (None, Some(row)) => row.name.as_deref() == Some(machine.meta.name()),
-        // The id is free now, but another machine that has it written down is about to clone into it.
-        (None, None) => {
-            let is_claimed = is_given_to_another(vmid, machine, world);
-            return is_claimed.then(|| format!("another machine has also been given VMID {vmid}"));
-        }
-    };
-    (!is_its_own).then(|| format!("VMID {vmid} belongs to a guest that does not bear its name"))
-}
-
-fn is_given_to_another(vmid: u32, machine: &ProxmoxMachine, world: &World) -> bool {
-    let is_on_another_pve = |other: &ProxmoxMachine| {
-        let mut machines = world.inventory.machines.values();
-        let owner = machines.find(|owner| owner.proxmox_machine.as_ref() == Some(&other.meta.key));
-        owner.is_some_and(|owner| clusters_elsewhere(world).contains(&owner.cluster))
-    };
-    let mut all = world.inventory.proxmox_machines.values();
-    all.any(|other| other.vmid == Some(vmid) && other.meta.uid != machine.meta.uid && !is_on_another_pve(other))
 }

@@ -11,7 +11,7 @@ mod taints;
 use std::sync::Arc;
 
 pub use self::{
-    labels::{HOSTNAME, REGIONS, ZONES, declared as declared_labels},
+    labels::{REGIONS, ZONES, declared as declared_labels},
     problems::{hidden_bootstrap, unreadable_bootstrap},
     resources::is_extended_resource,
     samples::Samples,

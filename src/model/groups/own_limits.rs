@@ -90,9 +90,13 @@ fn stalled(members: &[Member], instances: &InstanceList, world: &World) -> Optio
         .find_map(|member| {
             let name = member.name();
             if instances.stuck.contains(&member.machine.meta.uid) {
-                let why = member.vmid_hazard.as_deref().unwrap_or("the group is held");
-                let fix = "Lift the hold. Over a VMID, check whose it is and remove the Machine by hand, as \
-                       docs/troubleshooting.md describes.";
+                let (why, fix) = match &member.objection {
+                    Some(objection) => (
+                        objection.message.as_str(),
+                        "It is among the kept workers, with what would free it.",
+                    ),
+                    None => ("the group is held", "Lift the hold."),
+                };
                 return Some(Check::block(
                     format!("Machine {name} has failed and cannot be removed: {why}"),
                     fix,

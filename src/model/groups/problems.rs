@@ -11,13 +11,14 @@ use super::{
     holds::{Hold, HoldReason},
     member::Member,
     node_template::unreadable_bootstrap,
+    verdict::drain::{Draining, NO_CONTROL_PLANE, TO_BE_DRAINED},
 };
 use crate::model::{
     base::units::age,
     observed::{
         annotations::{FIELD_MANAGER, GroupSettings, Options},
         host_states::{HOSTS_CONFIG_MAP, HostState},
-        inventory::RESET_MEMORY,
+        inventory::{Kind, RESET_MEMORY},
         neighbours::NeighbourSight,
         objects::MachineDeployment,
         world::World,
@@ -44,10 +45,12 @@ pub enum ProblemCode {
     ForeignMark,
     HostGroupEdited,
     HostStateUnreadable,
+    KeepingFailed,
     MachineFailed,
     NeighboursHidden,
     NeverJoined,
     NeverStarted,
+    NoDrain,
     OptionsResetStartupTime,
     PoolAbandoned,
     PoolHostLeftOut,
@@ -64,6 +67,7 @@ pub enum ProblemCode {
     UnknownHost,
     Unreadable,
     UnreadyNodes,
+    VolumesHidden,
     WrongWorkloadCluster,
 }
 
@@ -73,7 +77,9 @@ impl ProblemCode {
         match self {
             Self::ApiUnreachable
             | Self::AutoscalerHalted
+            | Self::KeepingFailed
             | Self::MachineFailed
+            | Self::NoDrain
             | Self::NeverJoined
             | Self::NeverStarted
             | Self::PoolUnreadable
@@ -100,6 +106,7 @@ impl ProblemCode {
             | Self::ForeignMark
             | Self::OptionsResetStartupTime
             | Self::ReplicasContested
+            | Self::VolumesHidden
             | Self::UnknownHost => false,
         }
     }
@@ -197,6 +204,30 @@ pub fn of_cluster(world: &World, others: &[MachineLinks]) -> Vec<Problem> {
             ProblemCode::NeighboursHidden,
             format!("the Machines that other namespaces have on their way are not counted: {why}"),
             "Set the chart's allNamespaces, which grants the rights to list and watch them.",
+        ));
+    }
+    problems
+}
+
+/// What makes every removal in the cluster less safe than it should be.
+pub fn of_removals(world: &World, draining: Draining) -> Vec<Problem> {
+    let mut problems = Vec::new();
+    if draining == Draining::IsSkipped && !world.inventory.nodes.is_empty() {
+        let message = format!("{NO_CONTROL_PLANE}, so Cluster API drains no Node, and we replace no worker");
+        problems.push(Problem::new(ProblemCode::NoDrain, message, TO_BE_DRAINED));
+    }
+    if world.inventory.is_closed_to_us(Kind::Volume) {
+        problems.push(Problem::new(
+            ProblemCode::VolumesHidden,
+            "we may not list persistentvolumes, so no worker is replaced, and a scale-down can destroy a local volume",
+            "Grant list and watch on persistentvolumes and persistentvolumeclaims in the workload cluster, as the chart does.",
+        ));
+    }
+    if let Some(error) = &world.keeping_error {
+        problems.push(Problem::new(
+            ProblemCode::KeepingFailed,
+            format!("cluster-autoscaler may evict pods from a Node that cannot be removed, as it cannot be annotated: {error}"),
+            "Grant patch on nodes in the workload cluster, as the chart does.",
         ));
     }
     problems

@@ -22,7 +22,7 @@ pub struct ProxmoxMachine {
     pub meta: ObjectMeta,
     pub spec: Arc<ProxmoxMachineSpec>,
     pub vmid: Option<u32>,
-    /// Where the provider put the VM. It is not updated when the VM migrates.
+    /// Where the provider last saw the VM. After a migration that can stay wrong for hours.
     pub host: Option<HostName>,
     pub provider_id: Option<Arc<str>>,
     pub provisioned: bool,
@@ -37,6 +37,17 @@ pub struct ProxmoxMachine {
 }
 
 impl ProxmoxMachine {
+    /// Whether the provider would ask another host than this one to destroy the VM.
+    pub fn looks_elsewhere_than(&self, host: &HostName) -> bool {
+        match (&self.spec.source, &self.host) {
+            // That is CAPPX, which searches every host.
+            (VmSource::Image, _) => false,
+            (_, Some(recorded)) => recorded != host,
+            // A restore drops the status, and CAPMOX then asks the template's host.
+            (VmSource::Template(template), None) => template.host != *host,
+            (VmSource::Tagged(..), None) => true,
+        }
+    }
     /// Whether its VM was already finished when a reading was taken, so that the reading accounts for all of it.
     pub fn was_finished_at(&self, reading: Option<Timestamp>) -> bool {
         match (self.provisioned_seen, reading) {

@@ -20,6 +20,7 @@ use super::{
     objects::{Cluster, IpAddressClaim, IpPool, Machine, MachineDeployment, MachineSet, ObjectMeta, ReplicasReset},
     pool::MachineRule,
     table::Table,
+    volumes::{Volume, VolumeClaim},
 };
 use crate::model::base::{ids::ObjectKey, units::age};
 
@@ -48,7 +49,7 @@ macro_rules! kinds {
             }
         }
 
-        /// Everything in the cluster's namespace, the workload cluster's Nodes, and what we see of other namespaces.
+        /// Everything in the cluster's namespace, the workload cluster's Nodes and volumes, and what we see of other namespaces.
         #[derive(Clone, Debug, Default)]
         pub struct Inventory {
             $(pub $table: Table<$object>,)+
@@ -64,6 +65,8 @@ macro_rules! kinds {
             pub unavailable_elsewhere: BTreeMap<Kind, Outage>,
             /// Host groups that are gone, and when we noticed.
             departed: BTreeMap<ObjectKey, Timestamp>,
+            /// ProxmoxMachines that are gone, and when we noticed. An older reading of PVE still lists their VMs.
+            departed_machines: BTreeMap<ObjectKey, Timestamp>,
             /// When each MachineDeployment was last read or written directly, not through its watch.
             touched: BTreeMap<ObjectKey, Timestamp>,
         }
@@ -77,6 +80,7 @@ macro_rules! kinds {
             }
 
             pub(super) fn add_tables_of(&mut self, other: &Self) {
+                self.departed_machines.extend(other.departed_machines.clone());
                 $(self.$table.add_all(&other.$table);)+
             }
 
@@ -112,6 +116,8 @@ kinds! {
     ProxmoxMachineTemplate(ProxmoxMachineTemplate) in proxmox_machine_templates,
     ProxmoxMachine(ProxmoxMachine) in proxmox_machines,
     Node(Node) in nodes,
+    Volume(Volume) in volumes,
+    VolumeClaim(VolumeClaim) in volume_claims,
     KubeadmTemplate(BootstrapTemplate) in kubeadm_templates,
     TalosTemplate(BootstrapTemplate) in talos_templates,
     Rke2Template(BootstrapTemplate) in rke2_templates,
@@ -131,6 +137,7 @@ impl Kind {
     pub fn is_optional(self) -> bool {
         self.is_bootstrap_template()
             || self.shared_name().is_some()
+            || matches!(self, Self::Volume | Self::VolumeClaim)
             || matches!(
                 self,
                 Self::IpPool | Self::GlobalIpPool | Self::IpAddressClaim | Self::HealthCheck | Self::DrainRule
@@ -148,7 +155,7 @@ impl Kind {
 
     /// Whether it lives in the workload cluster. All the rest is in the management cluster.
     pub fn is_in_workload_cluster(self) -> bool {
-        self == Self::Node
+        matches!(self, Self::Node | Self::Volume | Self::VolumeClaim)
     }
 
     /// The cluster that it lives in, in a word.
@@ -254,6 +261,11 @@ impl Inventory {
                 Arc::make_mut(&mut machine).meta.resource_version = None;
                 self.put(Object::Machine(machine), now)
             }
+            // So too for a Node.
+            Change::Put(Object::Node(mut node)) => {
+                Arc::make_mut(&mut node).meta.resource_version = None;
+                self.put(Object::Node(node), now)
+            }
             Change::Put(object) => !self.is_outdated(&object) && self.put(object, now),
             Change::Deleted(kind, meta) => {
                 self.note_departures(kind, |key| *key == meta.key, now);
@@ -278,6 +290,11 @@ impl Inventory {
     }
 
     fn note_departures(&mut self, kind: Kind, is_gone: impl Fn(&ObjectKey) -> bool, now: Timestamp) {
+        if kind == Kind::ProxmoxMachine {
+            self.departed_machines.retain(|_, at| age(now, *at) < DEPARTURE_MEMORY);
+            let gone = self.proxmox_machines.keys().filter(|key| is_gone(key));
+            self.departed_machines.extend(gone.map(|key| (key.clone(), now)));
+        }
         if kind != Kind::MachineDeployment {
             return;
         }
@@ -287,6 +304,12 @@ impl Inventory {
                 self.departed.insert(key.clone(), now);
             }
         }
+    }
+
+    /// The names of the ProxmoxMachines that went in the last five minutes, and after this time.
+    pub fn machines_departed_since(&self, since: Timestamp) -> impl Iterator<Item = &str> {
+        let later = self.departed_machines.iter().filter(move |(_, at)| **at >= since);
+        later.map(|(key, _)| &*key.name)
     }
 
     /// The host groups that went in the last five minutes.

@@ -3,13 +3,16 @@
 //! Both annotations hold JSON, with times by the management cluster's clock. They are released formats, and must go on
 //! being read.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{objects::MachineDeployment, world::World};
-use crate::model::base::ids::{HostName, Uid};
+use crate::model::base::{
+    ids::{HostName, ObjectKey, Uid},
+    selector::Selector,
+};
 
 /// On a group that has Machines on a draining host.
 pub const DRAINING: &str = "pve-autoscaler/draining";
@@ -51,23 +54,24 @@ pub struct Rebalance {
 pub struct SurveyTarget {
     pub machine: Uid,
     pub node: String,
-    pub host: Option<HostName>,
 }
 
-/// What on one Node speaks against moving it.
+/// A pod that a drain would evict, as far as it can speak against that.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Survey {
-    /// A pod, as `namespace/name`, with a volume that only this Node or its host can reach.
-    pub tied_pod: Option<String>,
-    /// A pod that says `safe-to-evict: "false"`.
-    pub unevictable_pod: Option<String>,
+pub struct SurveyedPod {
+    pub key: ObjectKey,
+    /// It says `safe-to-evict: "false"`.
+    pub is_unevictable: bool,
+    pub claims: Vec<ObjectKey>,
+    /// Its node selector and its required affinity together. A Node must match one of these, if there are any.
+    pub affinity: Vec<Selector>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Surveyed {
     /// By our own clock.
     pub at: Timestamp,
-    pub result: Result<Survey, String>,
+    pub result: Result<Arc<[SurveyedPod]>, String>,
 }
 
 impl World {

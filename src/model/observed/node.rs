@@ -5,6 +5,26 @@ use std::sync::Arc;
 use super::objects::ObjectMeta;
 use crate::model::base::labels::{Labels, Taint};
 
+pub const HOSTNAME: &str = "kubernetes.io/hostname";
+/// The one field that a node affinity can select by. Here it counts as a label.
+pub const NAME_FIELD: &str = "metadata.name";
+
+/// With `"true"`, cluster-autoscaler neither drains nor removes the Node.
+pub const SCALE_DOWN_DISABLED: &str = "cluster-autoscaler.kubernetes.io/scale-down-disabled";
+/// Beside a [`SCALE_DOWN_DISABLED`] that we set, as `<reason>: <message>`. A released format.
+pub const KEPT: &str = "pve-autoscaler/kept";
+
+/// Who has set [`SCALE_DOWN_DISABLED`] on a Node.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum ScaleDownAnnotation {
+    #[default]
+    Absent,
+    Ours,
+    Foreign {
+        disables: bool,
+    },
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Node {
     pub meta: ObjectMeta,
@@ -21,8 +41,14 @@ pub struct Node {
     pub awaits_capi: bool,
     /// It has the taint that a cloud controller manager removes.
     pub awaits_ccm: bool,
-    /// It has cluster-autoscaler's annotation `scale-down-disabled`.
-    pub scale_down_disabled: bool,
+    /// cluster-autoscaler has tainted it as unneeded, or as about to be deleted.
+    pub is_unneeded: bool,
+    pub scale_down_annotation: ScaleDownAnnotation,
+    /// The value of [`KEPT`].
+    pub kept: Option<String>,
+    pub discards_local_volumes: bool,
+    /// Its [`HOSTNAME`] label, which is usually its name.
+    pub hostname: Option<Arc<str>>,
     /// Without the hostname, so that Nodes of one kind share the map.
     pub labels: Arc<Labels>,
     pub taints: Vec<Taint>,
@@ -31,6 +57,13 @@ pub struct Node {
 }
 
 impl Node {
+    pub fn label(&self, key: &str) -> Option<&str> {
+        match key {
+            HOSTNAME => Some(self.hostname.as_deref().unwrap_or(self.meta.name())),
+            NAME_FIELD => Some(self.meta.name()),
+            _ => self.labels.get(key).map(String::as_str),
+        }
+    }
     /// Whether its kubelet is up and has said what it has room for.
     pub fn has_reported(&self) -> bool {
         self.ready && self.allocatable.contains_key("memory")

@@ -9,13 +9,16 @@ use super::{
     replacements::Replacements,
 };
 use crate::model::base::{
-    ids::{Digest, ObjectKey, Uid},
+    ids::{Digest, HostName, ObjectKey, Uid},
     labels::{Labels, Taint},
 };
 
 /// Cluster API puts these on MachineSets and Machines.
 pub const CLUSTER_LABEL: &str = "cluster.x-k8s.io/cluster-name";
 pub const DEPLOYMENT_LABEL: &str = "cluster.x-k8s.io/deployment-name";
+
+/// On a Machine whose VM has migrated, as `<host> <time>`. Any change to a Machine makes CAPMOX look for its VM again.
+pub const SEEN_ON: &str = "pve-autoscaler/seen-on";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ObjectMeta {
@@ -60,8 +63,28 @@ pub struct Cluster {
     /// Its `spec.paused` also stops the controllers of its MachineDeployments and MachineSets. Its annotation does not.
     pub pauses_its_objects: bool,
     pub proxmox_cluster: Option<ObjectKey>,
+    pub control_plane: Option<ControlPlaneRef>,
     /// The entries of its topology that set `replicas`. The topology controller would undo any change of ours to those.
     pub fixed_replicas: Vec<String>,
+}
+
+/// It can be of any kind.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ControlPlaneRef {
+    pub group: String,
+    pub kind: String,
+    pub name: String,
+}
+
+/// What a Cluster's control plane object says. It is read only while the cluster has no control-plane Machine.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum ControlPlane {
+    #[default]
+    Unread,
+    /// It is externally managed, or of a kind that we may not read.
+    Hosted,
+    /// It is not externally managed, or it is gone or going.
+    NotHosted,
 }
 
 /// The part of a Machine template whose change makes Cluster API roll out new Machines.
@@ -213,6 +236,12 @@ pub struct Machine {
     pub node_is_gone: bool,
     /// The pods that a PodDisruptionBudget keeps its drain from evicting, in Cluster API's words.
     pub drain_blocked: Option<String>,
+    /// Its operator has told Cluster API not to drain it.
+    pub skips_drain: bool,
+    /// Its `deletionTimestamp`, by its API server's clock.
+    pub deleting_since: Option<Timestamp>,
+    /// The value of [`SEEN_ON`], with the time by the management cluster's clock.
+    pub seen_on: Option<(HostName, Timestamp)>,
     pub deployment_label: Option<String>,
     pub failure: Option<Failure>,
 }

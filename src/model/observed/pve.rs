@@ -7,6 +7,7 @@ mod pace;
 mod reading;
 mod storage;
 mod vm_config;
+mod vm_state;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,7 +16,7 @@ use std::{
 
 use jiff::Timestamp;
 
-pub use self::{cluster::*, devices::*, host::*, pace::*, reading::*, storage::*, vm_config::*};
+pub use self::{cluster::*, devices::*, host::*, pace::*, reading::*, storage::*, vm_config::*, vm_state::*};
 use super::privileges::Privileges;
 use crate::model::base::ids::{HostName, TemplateId};
 
@@ -32,6 +33,12 @@ pub struct PveReadings {
     pub pci_mappings: Reading<PciMappings>,
     pub hosts: BTreeMap<HostName, HostReadings>,
     pub templates: BTreeMap<TemplateId, Reading<VmConfig>>,
+    /// The VMIDs of the HA resources, whatever their state.
+    pub ha_resources: Reading<BTreeSet<u32>>,
+    /// The VMIDs that have a replication job.
+    pub replicated: Reading<BTreeSet<u32>>,
+    /// By VMID. Only the VMs that may be about to go are read.
+    pub vms: BTreeMap<u32, Reading<VmState>>,
     /// When the token was last found blind, or found to be blind no more.
     blind_until: Option<Timestamp>,
 }
@@ -52,11 +59,6 @@ impl PveReadings {
 
     pub fn is_offline(&self, host: &HostName) -> bool {
         self.cluster_host(host).is_some_and(|host| host.offline)
-    }
-
-    pub fn has_offline_host(&self) -> bool {
-        let resources = self.resources.get();
-        resources.is_some_and(|resources| resources.hosts.values().any(|host| host.offline))
     }
 
     /// The hosts of the PVE cluster. There are none until its list has been read.
@@ -149,6 +151,10 @@ impl PveReadings {
                 .iter()
                 .all(|id| self.templates.get(id).is_some_and(Reading::was_tried))
             && targets.device_hosts.iter().all(|host| self.has_tried_devices(host))
+            && targets
+                .vms
+                .iter()
+                .all(|vm| self.vms.get(&vm.vmid).is_some_and(Reading::was_tried))
     }
 
     fn has_tried_devices(&self, host: &HostName) -> bool {
@@ -168,5 +174,7 @@ pub struct PollTargets {
     pub templates: BTreeSet<TemplateId>,
     /// The hosts of groups whose VMs need a mapped PCI device.
     pub device_hosts: BTreeSet<HostName>,
+    /// Those that may be about to go.
+    pub vms: BTreeSet<VmLocation>,
     pub pace: Pace,
 }

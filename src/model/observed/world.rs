@@ -10,7 +10,7 @@ use super::{
     inventory::{Inventory, Object},
     moves::Surveyed,
     node::Node,
-    objects::{MachineDeployment, ObjectMeta},
+    objects::{ControlPlane, MachineDeployment, ObjectMeta},
     policy::Policy,
     pool::PoolNotes,
     pve::PveReadings,
@@ -40,8 +40,11 @@ pub struct World {
     pub claimant: Claimant,
     /// By the pool's name.
     pub pool_notes: BTreeMap<String, PoolNotes>,
-    /// By Machine. Only the Nodes of those that are to be moved are surveyed.
+    /// By Machine. Only the Nodes of those that are to be replaced are surveyed.
     pub surveys: BTreeMap<Uid, Surveyed>,
+    pub control_plane: ControlPlane,
+    /// Why the last try to keep cluster-autoscaler away from a Node was refused.
+    pub keeping_error: Option<String>,
 }
 
 /// What cluster-autoscaler's calls and its status have told us about it.
@@ -80,6 +83,8 @@ impl World {
             claimant: Claimant::default(),
             pool_notes: BTreeMap::new(),
             surveys: BTreeMap::new(),
+            control_plane: ControlPlane::default(),
+            keeping_error: None,
         }
     }
 

@@ -7,7 +7,11 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use serde::Serialize;
 
-use super::{moves, replacement::no_room, what_if};
+use super::{
+    moves,
+    replacement::{Candidate, no_room},
+    what_if,
+};
 use crate::model::{
     base::{
         ids::{GroupId, HostName, ObjectKey, Uid},
@@ -15,7 +19,7 @@ use crate::model::{
         units::Bytes,
     },
     capacity::budget::sharing::{self, Claimant},
-    groups::group::NodeGroup,
+    groups::{group::NodeGroup, verdict::Outlook},
     observed::{annotations::MAX_SIZE, pool::POOL_MAX_PER_HOST, world::World},
     resolve::{
         links::{MachineLinks, link_machines},
@@ -129,7 +133,7 @@ pub struct Stranded {
     pub cluster: String,
     pub group: Option<String>,
     pub workers: u32,
-    /// For each group that might have taken them, its limit and the arithmetic.
+    /// For each group that might have taken them, its limit and the arithmetic. For a worker that may not go, why.
     pub reasons: Vec<String>,
 }
 
@@ -170,7 +174,16 @@ impl Evacuation {
                 let is_its_group =
                     |known: &&mut Stranded| known.cluster == stranded.cluster && known.group == stranded.group;
                 match self.stranded.iter_mut().find(is_its_group) {
-                    Some(known) => known.workers += 1,
+                    Some(known) => {
+                        known.workers += 1;
+                        let further = Vec::from_iter(
+                            stranded
+                                .reasons
+                                .into_iter()
+                                .filter(|reason| !known.reasons.contains(reason)),
+                        );
+                        known.reasons.extend(further);
+                    }
                     None => self.stranded.push(stranded),
                 }
             }
@@ -212,9 +225,23 @@ fn replace(world: &mut World, cluster: &ObjectKey, machine: &Uid, frees_its_shar
     let Some((group, member)) = snapshot.member(machine) else {
         return Err(stranded(None, vec![NOT_IN_A_GROUP.to_owned()]));
     };
-    let destinations = moves::destinations(&snapshot, group);
+    let mut destinations = moves::destinations(&snapshot, group);
     if destinations.is_empty() {
         return Err(stranded(Some(group), vec![moves::why_it_has_no_destination(group)]));
+    }
+    // The worker of a lost host is not removed. Its pods only get a Node elsewhere.
+    if frees_its_share {
+        let candidate = Candidate::new(&snapshot.world, group, member, &destinations);
+        if let Some(objection) = candidate
+            .objection
+            .filter(|objection| objection.outlook == Outlook::Lasts)
+        {
+            return Err(stranded(
+                Some(group),
+                vec![format!("Machine {} is kept, as {}", member.name(), objection.message)],
+            ));
+        }
+        destinations = candidate.to;
     }
     let full = || {
         stranded(

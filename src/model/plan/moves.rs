@@ -1,13 +1,9 @@
 //! Which Machines are in the wrong place, and where each may go: for a drain, or for a pool's rebalancing.
 
-use super::replacement::{self, Campaign, Candidate, Move, Next, WaitReason, Waiting};
+use super::replacement::{self, Campaign, Candidate, Move, Next};
 use crate::model::{
     groups::{group::NodeGroup, look_alikes, member::Member, problems::rival_manager},
-    observed::{
-        moves::{Survey, SurveyTarget},
-        replacements::Replacements,
-        world::World,
-    },
+    observed::{moves::SurveyTarget, node::ScaleDownAnnotation, replacements::Replacements, world::World},
     resolve::pools::{Pool, Role},
     snapshot::Snapshot,
 };
@@ -62,7 +58,7 @@ pub fn draining<'a>(snapshot: &'a Snapshot, group: &'a NodeGroup) -> Vec<Candida
         return Vec::new();
     }
     let to = destinations(snapshot, group);
-    let candidate = |member| candidate(world, group, member, to.clone(), Purpose::Drain);
+    let candidate = |member| candidate(world, group, member, &to, Purpose::Drain);
     members.into_iter().map(candidate).collect()
 }
 
@@ -89,7 +85,7 @@ pub fn rebalancing<'a>(snapshot: &'a Snapshot, pool: &'a Pool) -> Vec<Candidate<
             let mut to = destinations(snapshot, group);
             to.retain(|destination| destination.hosts.contains(host) && !world.is_closed(host));
             if !to.is_empty() {
-                candidates.push(candidate(world, group, member, to, Purpose::Rebalance));
+                candidates.push(candidate(world, group, member, &to, Purpose::Rebalance));
             }
         }
     }
@@ -102,12 +98,6 @@ pub fn of_pool<'a>(snapshot: &'a Snapshot, pool: &'a Pool) -> Vec<Candidate<'a>>
     candidates
 }
 
-pub fn of_cluster(snapshot: &Snapshot) -> Vec<Candidate<'_>> {
-    let mut candidates = drained_among(snapshot, snapshot.groups.iter());
-    candidates.extend(snapshot.pools.iter().flat_map(|pool| rebalancing(snapshot, pool)));
-    candidates
-}
-
 fn drained_among<'a>(snapshot: &'a Snapshot, groups: impl Iterator<Item = &'a NodeGroup>) -> Vec<Candidate<'a>> {
     if !snapshot.world.is_any_host_draining() {
         return Vec::new();
@@ -115,14 +105,18 @@ fn drained_among<'a>(snapshot: &'a Snapshot, groups: impl Iterator<Item = &'a No
     groups.flat_map(|group| draining(snapshot, group)).collect()
 }
 
-/// The next step for the groups that are in no pool. They have one campaign between them, since an edit can change
-/// which of them look the same while a replacement is under way.
 pub fn next_outside_pools(snapshot: &Snapshot) -> Next {
+    replacement::next(&snapshot.world, &outside_pools(snapshot))
+}
+
+/// The groups that are in no pool have one campaign between them, since an edit can change
+/// which of them look the same while a replacement is under way.
+pub fn outside_pools(snapshot: &Snapshot) -> Campaign<'_> {
     let world = &snapshot.world;
     let groups = Vec::from_iter(snapshot.groups.iter().filter(|group| group.pool.is_none()));
     let mut destinations = groups.clone();
     destinations.retain(|group| avoids_draining_hosts(group, world));
-    let campaign = Campaign {
+    Campaign {
         candidates: drained_among(snapshot, groups.iter().copied()),
         groups,
         destinations,
@@ -130,8 +124,7 @@ pub fn next_outside_pools(snapshot: &Snapshot) -> Next {
         max_surge: 0,
         max_unavailable: 0,
         pause: None,
-    };
-    replacement::next(world, &campaign)
+    }
 }
 
 /// Whether a group outside the pools has a replacement to finish, or a failure to forget.
@@ -140,97 +133,54 @@ pub fn has_record_outside_pools(snapshot: &Snapshot) -> bool {
     groups.any(|group| group.deployment.replacements != Replacements::default())
 }
 
-fn candidate<'a>(
+pub fn candidate<'a>(
     world: &World,
     group: &'a NodeGroup,
     member: &'a Member,
-    to: Vec<&'a NodeGroup>,
+    to: &[&'a NodeGroup],
     purpose: Purpose,
 ) -> Candidate<'a> {
     let deployment = &group.deployment;
     let obstacle = if to.is_empty() {
-        Some(Waiting::new(WaitReason::Host, why_it_has_no_destination(group)))
+        Some(why_it_has_no_destination(group))
     } else {
-        obstacle(world, group, member, purpose)
+        why_it_is_not_worth_moving(world, group, member, purpose)
     };
     let own_max_surge = group
         .pool
         .is_none()
         .then(|| deployment.strategy.max_surge(deployment.replicas));
     Candidate {
-        group,
-        member,
-        home: None,
         moving: Some(Move {
-            to,
             obstacle,
             own_max_surge,
         }),
+        ..Candidate::new(world, group, member, to)
     }
 }
 
-/// The Nodes of a group that have been given a replacement on another host.
-pub fn about_to_go(snapshot: &Snapshot, group: &NodeGroup) -> Vec<SurveyTarget> {
-    let entries = || {
-        snapshot
-            .groups
-            .iter()
-            .flat_map(|group| &group.deployment.replacements.entries)
-    };
-    let mut candidates = of_cluster(snapshot);
-    candidates
-        .retain(|candidate| candidate.group.id == group.id && entries().any(|entry| entry.old == *candidate.uid()));
-    candidates
-        .iter()
-        .filter_map(|candidate| survey_target(candidate.member, &snapshot.world))
-        .collect()
-}
-
 /// `None` if it has no Node, and so no pods.
-pub fn survey_target(member: &Member, world: &World) -> Option<SurveyTarget> {
+pub fn survey_target(member: &Member) -> Option<SurveyTarget> {
     Some(SurveyTarget {
-        machine: member.machine.meta.uid.clone(),
+        machine: member.uid().clone(),
         node: member.node.as_ref()?.meta.name().to_owned(),
-        host: member.host(&world.pve).cloned(),
     })
 }
 
-/// What keeps one Machine where it is, wherever else it might go.
-pub fn obstacle(world: &World, group: &NodeGroup, member: &Member, purpose: Purpose) -> Option<Waiting> {
-    let stays = |why: String| Some(Waiting::new(WaitReason::Host, why));
+/// No harm would come of these moves, so the verdict allows them. They would be undone, or go against a wish.
+fn why_it_is_not_worth_moving(world: &World, group: &NodeGroup, member: &Member, purpose: Purpose) -> Option<String> {
     if let Some(manager) = rival_manager(&group.deployment, world.now) {
-        return stays(format!(
+        return Some(format!(
             "field manager {manager} sets the replicas of {}, and would put it back",
             group.name()
         ));
     }
-    let node = member.node.as_ref()?;
+    let node = member.node.as_ref().filter(|_| purpose == Purpose::Rebalance)?;
     let name = node.meta.name();
-    if purpose == Purpose::Rebalance && node.scale_down_disabled {
-        return stays(format!("Node {name} has the annotation scale-down-disabled"));
+    if node.scale_down_annotation == (ScaleDownAnnotation::Foreign { disables: true }) {
+        return Some(format!("Node {name} has the annotation scale-down-disabled"));
     }
-    match world
-        .surveys
-        .get(&member.machine.meta.uid)
-        .map(|surveyed| &surveyed.result)
-    {
-        None => Some(Waiting::new(
-            WaitReason::Node,
-            format!("the pods of Node {name} have yet to be looked at"),
-        )),
-        Some(Err(why)) => Some(Waiting::new(
-            WaitReason::Hold,
-            format!("the pods of Node {name} cannot be looked at: {why}"),
-        )),
-        Some(Ok(Survey {
-            tied_pod: Some(pod), ..
-        })) => stays(format!(
-            "pod {pod} has a volume that is tied to Node {name} or its host"
-        )),
-        Some(Ok(Survey {
-            unevictable_pod: Some(pod),
-            ..
-        })) if purpose == Purpose::Rebalance => stays(format!("pod {pod} on Node {name} is not safe-to-evict")),
-        Some(Ok(_)) => None,
-    }
+    let pods = world.surveys.get(member.uid())?.result.as_ref().ok()?;
+    let pod = pods.iter().find(|pod| pod.is_unevictable)?;
+    Some(format!("pod {} on Node {name} is not safe-to-evict", pod.key))
 }

@@ -234,9 +234,29 @@ pub fn next_in(snapshot: &Snapshot, pool: Option<&str>) -> Next {
 /// The next step of the pool's upgrade, drain or rebalancing. They share one `maxSurge`. A pool that is gone or cannot
 /// be read only winds up what was under way.
 pub fn next_replacement(snapshot: &Snapshot, pool: &Pool) -> Next {
+    let (campaign, held_back) = campaign(snapshot, pool);
+    match (replacement::next(&snapshot.world, &campaign), held_back) {
+        (Next::Done, Some(waiting)) => Next::Wait(waiting),
+        (next, _) => next,
+    }
+}
+
+/// Every Machine of the cluster that is to be replaced.
+pub fn candidates(snapshot: &Snapshot) -> Vec<Candidate<'_>> {
+    let of_pools = snapshot
+        .pools
+        .iter()
+        .flat_map(|pool| campaign(snapshot, pool).0.candidates);
+    of_pools.chain(moves::outside_pools(snapshot).candidates).collect()
+}
+
+/// With why some outdated Machines are no candidates, if any is not.
+fn campaign<'a>(snapshot: &'a Snapshot, pool: &'a Pool) -> (Campaign<'a>, Option<Waiting>) {
     let world = &snapshot.world;
     let groups = Vec::from_iter(snapshot.groups_of(pool));
-    let mut destinations = Vec::from_iter(groups.iter().copied().filter(|group| has_role(group, Role::Current)));
+    let current = Vec::from_iter(groups.iter().copied().filter(|group| has_role(group, Role::Current)));
+    let mut destinations = current.clone();
+    destinations.retain(|group| moves::avoids_draining_hosts(group, world));
     let size = groups
         .iter()
         .flat_map(|group| &group.pool)
@@ -246,30 +266,25 @@ pub fn next_replacement(snapshot: &Snapshot, pool: &Pool) -> Next {
 
     let mut candidates = moves::of_pool(snapshot, pool);
     let moved = HashSet::from_iter(candidates.iter().map(|candidate| candidate.uid().clone()));
-    let mut kept = None;
+    let mut held_back = None;
     for (group, member) in outdated(snapshot, pool).filter(|(_, member)| !moved.contains(&member.machine.meta.uid)) {
         let host = group.pool.as_ref().and_then(|membership| membership.host.as_ref());
         let is_on_its_host = |other: &&NodeGroup| other.pool.as_ref().is_some_and(|other| other.host.as_ref() == host);
-        let home = destinations.iter().copied().find(is_on_its_host);
+        let home = current.iter().copied().find(is_on_its_host);
 
         if strategy.on_delete {
-            kept = Some(Waiting::new(WaitReason::Operator, "the source's strategy is OnDelete"));
+            held_back = Some(Waiting::new(WaitReason::Operator, "the source's strategy is OnDelete"));
         } else if let Some(why) = host
             .filter(|_| home.is_none())
             .and_then(|host| why_it_keeps_its_machines(host, pool.active()?, world))
         {
-            kept = Some(Waiting::new(WaitReason::Host, why));
+            held_back = Some(Waiting::new(WaitReason::Host, why));
         } else {
-            let home = home.filter(|home| moves::avoids_draining_hosts(home, world));
-            candidates.push(Candidate {
-                group,
-                member,
-                home,
-                moving: None,
-            });
+            let mut candidate = Candidate::new(world, group, member, &destinations);
+            candidate.home = candidate.to.iter().copied().find(is_on_its_host);
+            candidates.push(candidate);
         }
     }
-    destinations.retain(|group| moves::avoids_draining_hosts(group, world));
 
     let source = groups.iter().find(|group| has_role(group, Role::Source));
     let campaign = Campaign {
@@ -280,10 +295,7 @@ pub fn next_replacement(snapshot: &Snapshot, pool: &Pool) -> Next {
         destinations,
         candidates,
     };
-    match (replacement::next(world, &campaign), kept) {
-        (Next::Done, Some(waiting)) => Next::Wait(waiting),
-        (next, _) => next,
-    }
+    (campaign, held_back)
 }
 
 /// Of a host with no group of the new revision. `None` if it has left the pool, so that they go elsewhere.

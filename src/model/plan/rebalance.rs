@@ -6,12 +6,12 @@ use super::{
     fitting::takes_a_replacement,
     moves::{self, Purpose},
     pool::{has_role, is_upgrading},
+    replacement::Candidate,
     what_if,
 };
 use crate::model::{
     base::ids::{HostName, Uid},
     groups::{group::NodeGroup, member::Member},
-    observed::world::World,
     resolve::pools::{Pool, Role},
     snapshot::Snapshot,
 };
@@ -60,7 +60,7 @@ pub fn plan(snapshot: &Snapshot, pool: &Pool) -> Result<Rebalancing, String> {
     let mut movable = Vec::new();
     for group in snapshot.groups_of(pool) {
         for member in group.staying() {
-            match why_it_stays(&snapshot.world, group, member) {
+            match why_it_stays(snapshot, group, member) {
                 Some(why) => drop(rebalancing.kept.insert(member.name().to_owned(), why)),
                 None => movable.push(member.machine.meta.uid.clone()),
             }
@@ -86,7 +86,8 @@ pub fn plan(snapshot: &Snapshot, pool: &Pool) -> Result<Rebalancing, String> {
     }
 }
 
-fn why_it_stays(world: &World, group: &NodeGroup, member: &Member) -> Option<String> {
+fn why_it_stays(snapshot: &Snapshot, group: &NodeGroup, member: &Member) -> Option<String> {
+    let world = &snapshot.world;
     if moves::is_on_a_draining_host(member, world) {
         return Some("its host is draining".to_owned());
     }
@@ -96,7 +97,25 @@ fn why_it_stays(world: &World, group: &NodeGroup, member: &Member) -> Option<Str
     if let Some(hold) = group.holds.first() {
         return Some(format!("{} is held: {}", group.name(), hold.message));
     }
-    moves::obstacle(world, group, member, Purpose::Rebalance).map(|obstacle| obstacle.detail)
+    let candidate = moves::candidate(
+        world,
+        group,
+        member,
+        &moves::destinations(snapshot, group),
+        Purpose::Rebalance,
+    );
+    let of_verdict = candidate.objection.as_ref().map(|objection| objection.message.as_str());
+    // Its own host's group may be the only one that suits its pods.
+    let is_elsewhere = |other: &&NodeGroup| other.id != group.id;
+    let tie = candidate
+        .not_to
+        .first()
+        .filter(|_| !candidate.to.iter().any(is_elsewhere));
+    candidate
+        .why_it_stays()
+        .or(of_verdict)
+        .or(tie.map(|(_, tie)| tie.message.as_str()))
+        .map(String::from)
 }
 
 fn sizes(snapshot: &Snapshot, pool: &Pool) -> BTreeMap<HostName, u32> {
@@ -145,9 +164,9 @@ fn choose<'a>(
                 let to = destination.hosts.first();
                 to.map_or(u32::MAX, |to| size(to) + u32::from(to != from))
             };
-            let best = open
-                .iter()
-                .copied()
+            let best = Candidate::new(&snapshot.world, group, member, &open)
+                .to
+                .into_iter()
                 .min_by_key(|other| (size_after(other), !other.hosts.contains(from)));
             if let Some(destination) = best.filter(|best| must_empty(group) || size_after(best) < size(from)) {
                 choices.push(Choice {

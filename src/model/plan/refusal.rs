@@ -1,6 +1,13 @@
 //! Why a request is not carried out, or not in full.
 
-use crate::model::{base::limit_name::LimitName, groups::holds::HoldReason};
+use crate::model::{
+    base::limit_name::LimitName,
+    groups::{
+        holds::HoldReason,
+        member::Member,
+        verdict::{KeepReason, Objection},
+    },
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Refusal {
@@ -9,6 +16,10 @@ pub struct Refusal {
 }
 
 impl Refusal {
+    pub fn of_kept(member: &Member, objection: &Objection) -> Self {
+        let message = format!("Machine {} is not safe to delete: {}", member.name(), objection.message);
+        Self::new(RefusalReason::Kept(objection.reason), message)
+    }
     pub fn new(reason: RefusalReason, message: impl Into<String>) -> Self {
         Self {
             reason,
@@ -26,8 +37,7 @@ pub enum RefusalReason {
     /// cluster-autoscaler takes the Machine for one that never joined, and it has.
     Joined,
     MinSize,
-    /// The Machine's VMID may be another guest's.
-    Vmid,
+    Kept(KeepReason),
     /// Cluster API might remove a Machine where we mean an empty replica.
     UnsafeVictim,
     /// The group has more Machines than replicas, from a scale-down that is not ours.
@@ -43,7 +53,7 @@ impl RefusalReason {
             Self::OtherGroup => "other-group",
             Self::Joined => "joined",
             Self::MinSize => "min-size",
-            Self::Vmid => "vmid",
+            Self::Kept(reason) => reason.into_str(),
             Self::UnsafeVictim => "unsafe-victim",
             Self::Surplus => "surplus",
         }

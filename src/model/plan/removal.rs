@@ -13,14 +13,14 @@ use std::sync::Arc;
 use super::{decision::abridged, refusal::Refusal};
 use crate::model::{
     base::units::count,
-    groups::{group::NodeGroup, instance_id::NodeKey},
+    groups::{group::NodeGroup, instance_id::NodeKey, member::Member, verdict::Occasion},
     observed::{
         objects::Machine,
         removals::{DeleteAnnotation, PendingRemovals, RemovalEntry},
         world::World,
     },
 };
-use guards::Minimum;
+pub use guards::no_machine_can_be_taken_instead;
 use targets::Target;
 
 #[derive(Clone, Debug)]
@@ -30,14 +30,31 @@ pub enum RemovalRequest {
     /// DecreaseTargetSize: up to this many replicas that have never had a Node.
     Unjoined(u32),
     /// For a replacement: its old Machine, or a newcomer that is undone. Either is on top of the minimum.
-    Replaced(RemovalEntry),
+    Replaced(RemovalEntry, Occasion),
 }
 
 impl RemovalRequest {
-    /// Whether it matters who has which VMID just now. A Node is proof enough for a Machine that has one.
-    pub fn may_cost_an_unjoined_vm(&self, group: &NodeGroup) -> bool {
-        let names_only_nodes = matches!(self, Self::Nodes(keys) if !keys.iter().any(NodeKey::is_made_up));
-        !names_only_nodes && group.staying().any(|member| !member.has_joined())
+    /// The Machines that it may cost, whose VMs are to be read again first.
+    pub fn may_cost<'a>(&self, world: &World, group: &'a NodeGroup) -> Vec<&'a Member> {
+        let targets = match self {
+            Self::Nodes(keys) => Vec::from_iter(
+                keys.iter()
+                    .filter_map(|key| targets::named(world, group, key).ok().flatten()),
+            ),
+            Self::Unjoined(_) => targets::never_joined(group),
+            Self::Replaced(entry, _) => Vec::from_iter(targets::of_entry(group, entry)),
+        };
+        // Cluster API may take any Machine that has not joined in place of an empty replica.
+        let cancels_a_replica = targets.iter().any(|target| matches!(target, Target::EmptyReplica(_)));
+        let is_a_target = |member: &Member| {
+            targets
+                .iter()
+                .any(|target| matches!(target, Target::Machine(named) if named.uid() == member.uid()))
+        };
+        group
+            .staying()
+            .filter(|member| is_a_target(member) || (cancels_a_replica && !member.has_joined()))
+            .collect()
     }
 }
 
@@ -70,7 +87,7 @@ pub fn plan(world: &World, group: &NodeGroup, request: &RemovalRequest) -> Remov
         RemovalRequest::Nodes(keys) => {
             for key in keys {
                 match targets::named(world, group, key) {
-                    Ok(Some(target)) => removal.try_add(world, group, target, Minimum::Kept),
+                    Ok(Some(target)) => removal.try_add(world, group, target, &Occasion::ScaleDown),
                     Ok(None) => {}
                     Err(refusal) => removal.refusals.push(refusal),
                 }
@@ -82,12 +99,12 @@ pub fn plan(world: &World, group: &NodeGroup, request: &RemovalRequest) -> Remov
                 if removal.count() >= wanted {
                     break;
                 }
-                removal.try_add(world, group, target, Minimum::Kept);
+                removal.try_add(world, group, target, &Occasion::ScaleDown);
             }
         }
-        RemovalRequest::Replaced(entry) => {
+        RemovalRequest::Replaced(entry, occasion) => {
             if let Some(target) = targets::of_entry(group, entry) {
-                removal.try_add(world, group, target, Minimum::Waived);
+                removal.try_add(world, group, target, occasion);
             }
         }
     }
@@ -146,13 +163,13 @@ impl Removal {
     }
 
     /// Adds a target if the guards allow it. One that is already going is left as it is, which is success.
-    fn try_add(&mut self, world: &World, group: &NodeGroup, target: Target<'_>, minimum: Minimum) {
+    fn try_add(&mut self, world: &World, group: &NodeGroup, target: Target<'_>, occasion: &Occasion) {
         let entry = target.entry();
         let is_deleting = matches!(target, Target::Machine(member) if member.is_deleting());
         if is_deleting || self.pending.contains(&entry) {
             return;
         }
-        if let Err(refusal) = guards::check(world, group, target, self.count(), minimum) {
+        if let Err(refusal) = guards::check(world, group, target, self.count(), occasion) {
             return self.refusals.push(refusal);
         }
         if let Target::Machine(member) = target {

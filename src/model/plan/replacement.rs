@@ -4,18 +4,34 @@
 //! Each write leaves the group's record such that planning again, from any replica, goes on from there.
 
 mod beginning;
+mod candidate;
 mod finishing;
 
 use std::mem::discriminant;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::beginning::no_room;
-use super::removal::{self, Removal, RemovalRequest};
+pub use self::{
+    beginning::no_room,
+    candidate::{Candidate, Move},
+};
+use super::{
+    refusal::Refusal,
+    removal::{self, Removal, RemovalRequest},
+};
 use crate::model::{
     base::ids::{GroupId, Uid},
-    groups::{group::NodeGroup, member::Member},
-    observed::{removals::RemovalEntry, replacements::Replacements, world::World},
+    groups::{
+        group::NodeGroup,
+        member::Member,
+        verdict::{Evidence, Objection, Occasion},
+    },
+    observed::{
+        removals::RemovalEntry,
+        replacements::{Replacement, Replacements},
+        world::World,
+    },
+    snapshot::Snapshot,
 };
 
 /// What the operator has asked for.
@@ -32,42 +48,6 @@ pub struct Campaign<'a> {
     pub pause: Option<Waiting>,
 }
 
-/// A Machine that is to be replaced.
-pub struct Candidate<'a> {
-    pub group: &'a NodeGroup,
-    pub member: &'a Member,
-    /// The destination to prefer, since volumes may be tied to its host.
-    pub home: Option<&'a NodeGroup>,
-    pub moving: Option<Move<'a>>,
-}
-
-/// What is special about a Machine that is sound, and only in the wrong place. It never goes before its replacement
-/// is ready, whatever `maxSurge` and `maxUnavailable` say.
-pub struct Move<'a> {
-    /// Those of the campaign's destinations that it may go to.
-    pub to: Vec<&'a NodeGroup>,
-    /// Why it is neither given a replacement nor removed for now.
-    pub obstacle: Option<Waiting>,
-    /// A `maxSurge` for its own group's Machines, in place of the campaign's.
-    pub own_max_surge: Option<u32>,
-}
-
-impl Candidate<'_> {
-    pub fn uid(&self) -> &Uid {
-        &self.member.machine.meta.uid
-    }
-
-    pub fn obstacle(&self) -> Option<&Waiting> {
-        self.moving.as_ref()?.obstacle.as_ref()
-    }
-
-    /// Why it cannot be moved, if waiting will not change that.
-    pub fn why_it_stays(&self) -> Option<&str> {
-        let lasting = self.obstacle().filter(|obstacle| obstacle.reason == WaitReason::Host);
-        lasting.map(|obstacle| obstacle.detail.as_str())
-    }
-}
-
 /// One conditional write to one group.
 #[derive(Clone, Debug)]
 pub struct Step {
@@ -77,7 +57,45 @@ pub struct Step {
     pub record: Replacements,
     /// Another group whose state this rests on.
     pub relies_on: Option<GroupId>,
+    /// What it removes, or finds a replacement for.
+    pub subject: Option<Subject>,
     pub summary: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Subject {
+    pub group: GroupId,
+    pub entry: RemovalEntry,
+    pub occasion: Occasion,
+}
+
+impl Subject {
+    fn request(&self) -> RemovalRequest {
+        RemovalRequest::Replaced(self.entry.clone(), self.occasion.clone())
+    }
+
+    /// The Machines to look at afresh before the step is taken.
+    pub fn machines<'a>(&self, snapshot: &'a Snapshot) -> Vec<&'a Member> {
+        let group = snapshot.group(&self.group);
+        group
+            .map(|group| self.request().may_cost(&snapshot.world, group))
+            .unwrap_or_default()
+    }
+
+    /// The verdict once more, on readings from about now.
+    pub fn confirm(&self, snapshot: &Snapshot) -> Result<(), Refusal> {
+        let world = &snapshot.world;
+        match (&self.entry, snapshot.group(&self.group)) {
+            (RemovalEntry::EmptyReplica(_), Some(group)) => {
+                removal::no_machine_can_be_taken_instead(world, group, Evidence::Fresh)
+            }
+            (RemovalEntry::Machine(_), Some(group)) => self.machines(snapshot).into_iter().try_for_each(|member| {
+                let objection = group.objection(world, member, &self.occasion, Evidence::Fresh);
+                objection.map_or(Ok(()), |objection| Err(Refusal::of_kept(member, &objection)))
+            }),
+            (_, None) => Ok(()),
+        }
+    }
 }
 
 impl Step {
@@ -87,6 +105,7 @@ impl Step {
             change,
             record,
             relies_on: None,
+            subject: None,
             summary,
         }
     }
@@ -94,7 +113,10 @@ impl Step {
     /// Whether what was read for one of them vouches for the other.
     pub fn rests_on_the_same_as(&self, other: &Self) -> bool {
         let is_same_change = discriminant(&self.change) == discriminant(&other.change);
-        self.group == other.group && self.relies_on == other.relies_on && is_same_change
+        self.group == other.group
+            && self.relies_on == other.relies_on
+            && self.subject == other.subject
+            && is_same_change
     }
 }
 
@@ -128,6 +150,8 @@ pub enum WaitReason {
     Hold,
     /// A host's template or its group, or what ties a Machine to its host.
     Host,
+    /// Something that keeps a Machine from being removed.
+    Kept,
     /// They have paused it, or chosen `OnDelete`.
     Operator,
 }
@@ -196,6 +220,13 @@ impl<'a> Campaign<'a> {
         members.find(|member| member.machine.meta.uid == *uid)
     }
 
+    /// Whether a replacement waits for an old Machine that may not go. It then holds up no other.
+    fn is_stalled(&self, entry: &Replacement) -> bool {
+        let is_kept = |old: &Member| old.objection.as_ref().is_some_and(Objection::is_known);
+        let has_to_stay = |old: &Candidate<'_>| old.known_objection().is_some() || old.why_it_stays().is_some();
+        self.machine(&entry.old).is_some_and(is_kept) || self.candidate(&entry.old).is_some_and(has_to_stay)
+    }
+
     fn is_destination(&self, group: &NodeGroup) -> bool {
         self.destinations.iter().any(|destination| destination.id == group.id)
     }
@@ -218,7 +249,14 @@ fn write(group: &NodeGroup, change: Change, record: Replacements, summary: Strin
 }
 
 /// A step that goes through the guards of any other removal.
-fn remove(world: &World, group: &NodeGroup, entry: RemovalEntry, record: Replacements, why: &str) -> Attempt {
+fn remove(
+    world: &World,
+    group: &NodeGroup,
+    entry: RemovalEntry,
+    occasion: Occasion,
+    record: Replacements,
+    why: &str,
+) -> Attempt {
     // With a second Machine marked, Cluster API could take that one for the first decrement, and keep its replica.
     let is_yet_to_go = |member: &&Member| member.removal_pending && !member.is_deleting();
     if let Some(earlier) = group.members.iter().find(is_yet_to_go) {
@@ -227,7 +265,12 @@ fn remove(world: &World, group: &NodeGroup, entry: RemovalEntry, record: Replace
             format!("Cluster API has yet to delete Machine {}", earlier.name()),
         ));
     }
-    let removal = removal::plan(world, group, &RemovalRequest::Replaced(entry));
+    let subject = Subject {
+        group: group.id.clone(),
+        entry,
+        occasion,
+    };
+    let removal = removal::plan(world, group, &subject.request());
     if removal.removed.is_empty() {
         let detail = removal
             .refusal()
@@ -242,5 +285,6 @@ fn remove(world: &World, group: &NodeGroup, entry: RemovalEntry, record: Replace
         change: Change::Remove(removal),
         record,
         relies_on: None,
+        subject: Some(subject),
     })
 }

@@ -7,7 +7,12 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use crate::model::{
     base::{ids::Uid, units::count},
-    groups::{group::NodeGroup, holds::HoldReason, member::Member},
+    groups::{
+        group::NodeGroup,
+        holds::HoldReason,
+        member::Member,
+        verdict::{Evidence, Objection, Occasion},
+    },
     observed::{
         objects::{Machine, MachineSet},
         removals::PendingRemovals,
@@ -34,7 +39,7 @@ impl Tidy {
     }
 }
 
-pub fn plan(world: &World, group: &NodeGroup) -> Tidy {
+pub fn plan(world: &World, group: &NodeGroup, evidence: Evidence) -> Tidy {
     let mut tidy = Tidy::default();
     if !group.may_be_written() {
         return tidy;
@@ -48,9 +53,14 @@ pub fn plan(world: &World, group: &NodeGroup) -> Tidy {
         // It was given up for not joining. Deleting it now would only trade a healthy Node for a replacement.
         let is_reprieved = has_survived && member.joined_since_marked(world);
 
-        if annotation_has_expired || is_reprieved {
+        let objection = has_survived
+            .then(|| group.objection(world, member, &Occasion::ScaleDown, evidence))
+            .flatten();
+        let is_kept = objection.as_ref().is_some_and(Objection::is_known);
+
+        if annotation_has_expired || is_reprieved || is_kept {
             tidy.unmark.push(member.machine.clone());
-        } else if has_survived && member.deletion_hazard(world).is_none() {
+        } else if has_survived && objection.is_none() {
             tidy.delete.push(member.machine.clone());
         }
     }
@@ -63,7 +73,7 @@ pub fn plan(world: &World, group: &NodeGroup) -> Tidy {
 }
 
 /// Taking the annotation off is how an operator keeps a Machine that we meant to remove.
-fn is_still_to_be_deleted(member: &Member) -> bool {
+pub fn is_still_to_be_deleted(member: &Member) -> bool {
     member.removal_pending && member.machine.delete_annotation.is_some() && !member.is_deleting()
 }
 

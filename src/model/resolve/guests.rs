@@ -5,7 +5,7 @@ use crate::model::{
     base::ids::HostName,
     observed::{
         infrastructure::ProxmoxMachine,
-        pve::{Guest, GuestRow, PveReadings},
+        pve::{Guest, GuestRow, PveReadings, VmLocation},
     },
 };
 
@@ -61,7 +61,7 @@ pub fn row_of<'a>(machine: &ProxmoxMachine, pve: &'a PveReadings) -> Option<&'a 
     (!bears_another_name).then_some(row)
 }
 
-/// Where its VM is now. The provider never learns of a migration.
+/// Where its VM is now. The provider can take hours to learn of a migration.
 pub fn host_of<'a>(machine: &'a ProxmoxMachine, pve: &'a PveReadings) -> Option<&'a HostName> {
     host_by(row_of(machine, pve), machine)
 }
@@ -72,6 +72,21 @@ pub fn host_by<'a>(row: Option<&'a GuestRow>, machine: &'a ProxmoxMachine) -> Op
 }
 
 impl MachineLinks {
+    /// The host that has its VMID, if the provider would ask another.
+    pub fn unnoticed_host<'a>(&self, pve: &'a PveReadings) -> Option<&'a HostName> {
+        let machine = self.proxmox_machine.as_deref()?;
+        let row = pve.resources.get()?.guests.get(&machine.vmid?)?;
+        machine.looks_elsewhere_than(&row.host).then_some(&row.host)
+    }
+
+    /// Where to ask about the guest that has its VMID, whoever's that is.
+    pub fn vm_location(&self, pve: &PveReadings) -> Option<VmLocation> {
+        let machine = self.proxmox_machine.as_deref()?;
+        let vmid = machine.vmid?;
+        let row = pve.resources.get().and_then(|resources| resources.guests.get(&vmid));
+        let host = host_by(row, machine)?.clone();
+        Some(VmLocation { host, vmid })
+    }
     /// Where its VM is now, once it has been given a host.
     pub fn host<'a>(&'a self, pve: &'a PveReadings) -> Option<&'a HostName> {
         host_of(self.proxmox_machine.as_deref()?, pve)

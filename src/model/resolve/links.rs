@@ -24,7 +24,8 @@ impl MachineLinks {
         self.machine.provider_id.as_deref().or_else(from_provider)
     }
 
-    fn uuid(&self) -> Option<&str> {
+    /// The SMBIOS UUID of its VM.
+    pub fn uuid(&self) -> Option<&str> {
         uuid_in(self.expected_id()?)
     }
 

@@ -3,9 +3,9 @@
 use crate::model::{
     base::{ids::TemplateId, units::count},
     capacity::ledger::Ledger,
-    groups::group::NodeGroup,
+    groups::{group::NodeGroup, member::Member, verdict::Objection},
     observed::{
-        pve::{Pace, PollTargets, VmConfig},
+        pve::{Pace, PollTargets, VmConfig, VmLocation},
         world::World,
     },
     resolve::{host_templates, pools::Pool, residents::clusters_here},
@@ -16,6 +16,9 @@ pub fn of(groups: &[NodeGroup], pools: &[Pool], ledger: &Ledger, world: &World) 
     for group in groups {
         targets.hosts.extend(group.hosts.iter().cloned());
         targets.templates.extend(group.pve_template.clone());
+        let going = group.members.iter().filter(|member| may_be_about_to_go(member, world));
+        let vms = going.filter_map(|member| member.vm_location(&world.pve));
+        targets.vms.extend(vms.filter(|vm| can_be_read(vm, world)));
         if group.pve_template.iter().any(|id| needs_mapped_device(id, world)) {
             targets.device_hosts.extend(group.hosts.iter().cloned());
         }
@@ -44,6 +47,35 @@ pub fn of(groups: &[NodeGroup], pools: &[Pool], ledger: &Ledger, world: &World) 
         targets.pace = pace(&targets, ledger, world);
     }
     targets
+}
+
+/// Whether its VM's own configuration is worth reading ahead. Any other is read just before a step that concerns it.
+fn may_be_about_to_go(member: &Member, world: &World) -> bool {
+    if member.is_deleting() {
+        return member
+            .proxmox_machine
+            .as_ref()
+            .is_some_and(|machine| world.deletion_is_failing(machine));
+    }
+    // cluster-autoscaler also removes a Node that stays unready.
+    let is_autoscalers_next = member
+        .node
+        .as_ref()
+        .is_some_and(|node| node.is_unneeded || (!node.ready && member.may_have_been_ready()));
+    let is_kept_for_its_vm = member
+        .objection
+        .as_ref()
+        .is_some_and(|objection| objection.is_known() && objection.reason.is_about_the_vm());
+    is_autoscalers_next || is_kept_for_its_vm || Objection::noted_on(member).is_some()
+}
+
+fn can_be_read(vm: &VmLocation, world: &World) -> bool {
+    let is_listed = world
+        .pve
+        .resources
+        .get()
+        .is_some_and(|all| all.guests.contains_key(&vm.vmid));
+    is_listed && world.pve.cluster_host(&vm.host).is_some_and(|host| !host.offline)
 }
 
 fn needs_mapped_device(id: &TemplateId, world: &World) -> bool {

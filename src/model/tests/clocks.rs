@@ -132,7 +132,7 @@ fn a_leftover_mark_ages_by_the_clock_that_dated_it() {
     );
     check_under_skew(
         &start,
-        |world| !tidy::plan(world, &world.group("a")).unmark.is_empty(),
+        |world| !tidy::plan(world, &world.group("a"), Evidence::Fresh).unmark.is_empty(),
         &[
             ("just written", |w| mark(w, 0, Some("a-1")), false),
             ("expired", |w| mark(w, 600, Some("a-1")), true),
@@ -150,7 +150,7 @@ fn a_survivor_is_deleted_only_with_the_node_that_it_had_when_marked() {
     start.node("a-1").meta.created = ago(20);
     check_under_skew(
         &start,
-        |world| !tidy::plan(world, &world.group("a")).delete.is_empty(),
+        |world| !tidy::plan(world, &world.group("a"), Evidence::Fresh).delete.is_empty(),
         &[
             ("it had this Node", |w| mark(w, 15, Some("a-1")), true),
             ("it had none", |w| mark(w, 25, Some("none")), false),

@@ -9,7 +9,10 @@ pub use std::time::Duration;
 pub use crate::model::{
     base::{ids::*, labels::*, limit_name::LimitName, units::Bytes},
     capacity::evaluation::{Limit, LimitState},
-    groups::group::NodeGroup,
+    groups::{
+        group::NodeGroup,
+        verdict::{Evidence, Occasion},
+    },
     observed::{
         admission::AdmissionRule, annotations::*, bootstrap::*, infrastructure::*, inventory::*, node::*, objects::*,
         policy::*, privileges::Privileges, pve::*, removals::*, table::Table, world::World,
@@ -130,6 +133,9 @@ impl World {
         world.pve.resources = reading(Resources::default());
         world.pve.quorum = reading(Quorum::Cluster { quorate: true });
         world.pve.maintenance = reading(Default::default());
+        world.pve.ha_resources = reading(Default::default());
+        world.pve.replicated = reading(Default::default());
+        world.control_plane = ControlPlane::Hosted;
         world.add_host("pv1", 101);
         world.add_host("pv2", 102);
         world
@@ -150,6 +156,7 @@ impl World {
         let cluster = Cluster {
             meta: meta(name),
             proxmox_cluster: Some(key(name)),
+            control_plane: Some(ControlPlaneRef::default()),
             ..Cluster::default()
         };
         insert(&mut inventory.clusters, key(name), cluster);
@@ -271,6 +278,11 @@ impl World {
             ..GuestRow::default()
         };
         self.resources().guests.insert(vmid, row);
+        let state = VmState {
+            name: guest.name.clone(),
+            ..VmState::default()
+        };
+        self.pve.vms.insert(vmid, reading(state));
         self.usage(host).guests.insert(vmid, guest);
     }
 
@@ -600,6 +612,14 @@ impl World {
     pub fn guest(&mut self, vmid: u32) -> &mut Guest {
         let host = self.resources().guests[&vmid].host.clone();
         self.usage(&host).guests.get_mut(&vmid).unwrap()
+    }
+
+    pub fn row(&mut self, vmid: u32) -> &mut GuestRow {
+        self.resources().guests.get_mut(&vmid).unwrap()
+    }
+
+    pub fn vm_state(&mut self, vmid: u32) -> &mut VmState {
+        self.pve.vms.get_mut(&vmid).unwrap().get_mut().unwrap()
     }
 
     pub fn template(&mut self, host: &str) -> &mut VmConfig {

@@ -137,13 +137,13 @@ fn each_cause_has_its_hold() {
                 vec![HostOffline],
             ),
             (
-                "its workers have left the offline host, which the provider would still ask",
+                "its workers have left the offline host, and are kept one by one until the provider has noticed",
                 |w| {
                     w.migrate(1001, "pv2");
                     w.migrate(1002, "pv2");
                     w.set_offline("pv1")
                 },
-                vec![HostOffline],
+                vec![],
             ),
             (
                 "an allowed host with none of its VMs is offline",

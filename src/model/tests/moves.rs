@@ -100,7 +100,14 @@ fn a_worker_is_given_a_replacement_only_if_it_can_go_and_has_somewhere_to() {
                 "add on pv3",
             ),
             ("a volume on that host", |w| w.tie(&w.first_on("pv1")), "wait for host"),
-            ("pods not looked at", |w| w.surveys.clear(), "wait for node"),
+            (
+                "a local volume with no pod",
+                |w| {
+                    w.store_data_on(&w.first_on("pv1"));
+                },
+                "wait for kept",
+            ),
+            ("a protected VM", |w| w.vm_state(1001).protected = true, "wait for kept"),
             (
                 "pods that cannot be looked at",
                 |w| w.note_survey(&w.first_on("pv1"), Err("403".into())),

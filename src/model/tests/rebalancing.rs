@@ -40,21 +40,28 @@ fn it_evens_the_hosts_out_with_the_fewest_moves() {
             ("still cordoned", |w| w.declare("pv2", "cordoned"), none),
             ("volumes", |w| on_each_of_pv1(w, World::tie), none),
             (
+                "local volumes with no pod",
+                |w| {
+                    on_each_of_pv1(w, |w, name| {
+                        w.add_volume(name, &[&format!("{HOSTNAME}={name}")]);
+                    })
+                },
+                none,
+            ),
+            (
                 "scale-down-disabled",
-                |w| on_each_of_pv1(w, |w, name| w.node(name).scale_down_disabled = true),
+                |w| {
+                    on_each_of_pv1(w, |w, name| {
+                        w.node(name).scale_down_annotation = ScaleDownAnnotation::Foreign { disables: true }
+                    })
+                },
                 none,
             ),
             (
                 "pods that are not safe to evict",
                 |w| {
                     on_each_of_pv1(w, |w, name| {
-                        w.note_survey(
-                            name,
-                            Ok(Survey {
-                                unevictable_pod: Some("shop/job".into()),
-                                ..Survey::default()
-                            }),
-                        );
+                        w.add_pod(name, |pod| pod.is_unevictable = true);
                     })
                 },
                 none,

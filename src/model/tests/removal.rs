@@ -316,7 +316,7 @@ fn decreasing_the_target_takes_what_never_joined_from_the_cheapest_up() {
 #[test]
 fn tidying_finishes_what_was_begun_and_clears_what_is_over() {
     let tidying = |world: &World| {
-        let tidy = tidy::plan(world, &world.group("a"));
+        let tidy = tidy::plan(world, &world.group("a"), Evidence::Fresh);
         let mut steps = Vec::from_iter(
             tidy.delete
                 .iter()
@@ -398,7 +398,7 @@ fn tidying_finishes_what_was_begun_and_clears_what_is_over() {
                     w.remove_node("a-2");
                     w.guest(1002).name = "payroll".into()
                 },
-                "",
+                "unmark a-2",
             ),
             ("a young annotation", |w| annotate(w, "a-1", 59), ""),
             ("an old one", |w| annotate(w, "a-1", 61), "unmark a-1"),

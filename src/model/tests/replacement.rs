@@ -1,9 +1,6 @@
 //! The steps of an upgrade: which Machine is replaced, where, how many at once, and what cluster-autoscaler sees.
 
-use super::{
-    fixture::{Stage::*, *},
-    pool_fixture::*,
-};
+use super::{fixture::Stage::*, host_fixture::*};
 use crate::model::{
     groups::{instance_id::NodeKey, member::Member},
     observed::replacements::{self, Replacements},
@@ -189,6 +186,86 @@ fn broken_machines_go_first_and_some_never() {
                 "wait for hold",
             ),
             ("their host is down", |w| w.set_offline("pv1"), "wait for hold"),
+        ],
+    );
+}
+
+#[test]
+fn an_upgrade_passes_over_a_kept_worker_and_goes_on_with_the_others() {
+    const FOR_THE_SECOND: &str = "add to current pv1 for outdated pv1 #2";
+    fn store_data(world: &mut World) {
+        world.store_data_on(&world.old_machine_on("pv1"));
+    }
+    fn tie_to_a_full_host(world: &mut World) {
+        world.tie(&world.old_machine_on("pv1"));
+        world.annotate(POOL, MAX_SIZE, "2");
+        world.leave("pv1", gib(1));
+    }
+    fn tie_both(world: &mut World) {
+        tie_to_a_full_host(world);
+        world.tie(&format!("{}-2", world.old_on("pv1")));
+    }
+    fn begin(world: &mut World) {
+        take_step(world);
+        arrive(world, Joined);
+    }
+    check(
+        &upgrading([2, 0]),
+        next,
+        &[
+            ("a local volume", store_data, FOR_THE_SECOND),
+            (
+                "one that came while its replacement started",
+                |w| {
+                    begin(w);
+                    store_data(w);
+                },
+                FOR_THE_SECOND,
+            ),
+            (
+                "an HA resource",
+                |w| w.vm_state(1001).is_ha_managed = true,
+                FOR_THE_SECOND,
+            ),
+            ("a migrated VM", |w| w.migrate(1001, "pv2"), FOR_THE_SECOND),
+            (
+                "a pod that is tied to a host with room",
+                |w| w.tie(&w.old_machine_on("pv1")),
+                AT_HOME,
+            ),
+            (
+                "to a full host",
+                tie_to_a_full_host,
+                "add to current pv2 for outdated pv1 #2",
+            ),
+            ("with no other worker left", tie_both, "wait for room"),
+            (
+                "which may go first",
+                |w| {
+                    tie_both(w);
+                    allow(w, 1, 1);
+                },
+                "claim current pv1 for outdated pv1 #1",
+            ),
+            (
+                "a pod that came while its replacement started elsewhere",
+                |w| {
+                    w.leave("pv1", gib(1));
+                    take_step(w);
+                    w.tie(&w.old_machine_on("pv1"));
+                },
+                "cancel a replica of current pv2",
+            ),
+            ("no drain", |w| w.cluster().control_plane = None, "wait for kept"),
+            (
+                "room that was claimed for it",
+                |w| {
+                    allow(w, 0, 1);
+                    take_step(w);
+                    store_data(w);
+                },
+                "clear the record",
+            ),
         ],
     );
 }

@@ -1,21 +1,29 @@
 //! What is still on a host, in every cluster that we see, and whether it is going.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use jiff::Timestamp;
 
 use crate::model::{
     base::{
         ids::HostName,
         units::{count, counted},
     },
-    groups::{group::NodeGroup, member::Member},
+    groups::{group::NodeGroup, member::Member, verdict::Outlook},
     observed::{host_states::HOSTS_CONFIG_MAP, objects::Machine, pve::Quorum, world::World},
-    plan::{fitting::NOT_IN_A_GROUP, moves, what_if},
+    plan::{fitting::NOT_IN_A_GROUP, moves, replacement::Candidate, what_if},
     resolve::{
         guests::row_of,
         residents::{Resident, residents},
     },
     snapshot::Snapshot,
 };
+
+/// Ample for pods to end and volumes to detach. After it, a deletion no longer counts as progress.
+const LONGEST_DELETION: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Occupancy {
@@ -106,13 +114,30 @@ fn progress(snapshot: &Snapshot, machine: &Machine, host: &HostName) -> (Progres
             format!("a PodDisruptionBudget blocks its drain: {pods}"),
         );
     }
-    if machine.meta.deleting {
-        return (Progress::Moving, "it is being drained and deleted".to_owned());
+    if let Some(since) = machine.deleting_since {
+        return progress_of_deletion(snapshot, machine, since);
     }
     match member {
         Some((group, member)) => progress_in_group(snapshot, group, member),
         None => (Progress::Staying, NOT_IN_A_GROUP.to_owned()),
     }
+}
+
+fn progress_of_deletion(snapshot: &Snapshot, machine: &Machine, since: Timestamp) -> (Progress, String) {
+    let world = &snapshot.world;
+    let member = snapshot.member(&machine.meta.uid).map(|(_, member)| member);
+    if let Some(why) = member.and_then(|member| member.why_its_deletion_fails(world)) {
+        // A lock ends with its task, and the deletion then goes on.
+        let objection = member.and_then(|member| member.objection.as_ref());
+        let passes = objection.is_some_and(|objection| objection.outlook == Outlook::Passes);
+        let progress = if passes { Progress::Waiting } else { Progress::Staying };
+        return (progress, format!("its deletion keeps failing: {why}"));
+    }
+    if world.api_clocks.management.age(world.now, since) >= LONGEST_DELETION {
+        let why = "it has been deleting for over ten minutes; the Machine's conditions say what for";
+        return (Progress::Waiting, why.to_owned());
+    }
+    (Progress::Moving, "it is being drained and deleted".to_owned())
 }
 
 fn progress_in_group(snapshot: &Snapshot, group: &NodeGroup, member: &Member) -> (Progress, String) {
@@ -122,6 +147,15 @@ fn progress_in_group(snapshot: &Snapshot, group: &NodeGroup, member: &Member) ->
     }
     if moves::destinations(snapshot, group).is_empty() {
         return (Progress::Staying, moves::why_it_has_no_destination(group));
+    }
+    // The provider's notice adds what takes the workload cluster to see.
+    if let Some(objection) = Candidate::new(world, group, member, &[]).known_objection() {
+        let progress = if objection.outlook == Outlook::Lasts {
+            Progress::Staying
+        } else {
+            Progress::Waiting
+        };
+        return (progress, format!("{}. {}", objection.message, objection.fix));
     }
     if let Some(hold) = group.holds.first() {
         return (Progress::Waiting, format!("{} is held: {}", group.name(), hold.message));

@@ -20,8 +20,13 @@ use crate::model::{
         member::Member,
         problems::{Problem, ProblemCode},
         selection::SkippedDeployment,
+        verdict::KeepReason,
     },
-    plan::{decision::Decision, what_if},
+    plan::{
+        decision::Decision,
+        keeping::{self, Kept},
+        what_if,
+    },
     resolve::residents::clusters_here,
     snapshot::Snapshot,
 };
@@ -42,6 +47,8 @@ pub struct Report {
     pub hosts: Vec<HostReport>,
     pub skipped: Vec<Skipped>,
     pub problems: Vec<ProblemReport>,
+    #[serde(default)]
+    pub kept: Vec<KeptReport>,
     /// The newest first.
     pub decisions: Vec<Decision>,
 }
@@ -65,6 +72,38 @@ pub struct ProblemReport {
     pub code: ProblemCode,
     pub message: String,
     pub fix: String,
+}
+
+/// A worker that may not go.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct KeptReport {
+    pub group: String,
+    pub machine: String,
+    pub reason: KeepReason,
+    pub message: String,
+    /// What would free it.
+    pub fix: String,
+}
+
+impl KeptReport {
+    pub fn of_all(snapshot: &Snapshot) -> Vec<Self> {
+        let report = |Kept {
+                          group,
+                          member,
+                          objection,
+                      }| Self {
+            group: group.name().to_owned(),
+            machine: member.name().to_owned(),
+            reason: objection.reason,
+            message: objection.message,
+            fix: objection.fix,
+        };
+        keeping::kept(snapshot).into_iter().map(report).collect()
+    }
+
+    pub fn summary(&self) -> String {
+        format!("Machine {} is kept, as {}", self.machine, self.message)
+    }
 }
 
 /// The JSON says `""` for a problem that concerns no group.
@@ -189,6 +228,7 @@ impl Report {
             hosts: host::of_all(snapshot, now),
             skipped: snapshot.skipped.iter().map(skipped).collect(),
             problems: snapshot.problems().map(problem).collect(),
+            kept: KeptReport::of_all(snapshot),
             decisions,
         }
     }

@@ -6,7 +6,7 @@ use futures::future::join;
 use jiff::Timestamp;
 use tokio::sync::watch;
 
-use super::{Addressee, Poller, lost_any};
+use super::{Addressee, Poller, lost_any, vms::are_ha_resources_in_doubt};
 use crate::{
     model::{
         base::{ids::HostName, units::Bytes},
@@ -36,6 +36,7 @@ impl<A: Api> Poller<A> {
         let mut last_complaint = None;
         for poll in 1u32.. {
             self.pause().await;
+            self.forget_vms(&targets.borrow());
             let has_new_credentials = self.reload_credentials(&mut last_complaint);
             let (per_list, per_slow_round) = self.polls_between_readings(&targets.borrow());
             if has_new_credentials || poll % per_slow_round == 0 {
@@ -97,6 +98,12 @@ impl<A: Api> Poller<A> {
         let maintenance_was_in_doubt = self.look(|pve| pve.maintenance.get().is_none() || pve.maintenance.is_failing());
         if everything || (maintenance_was_in_doubt && !self.look(|pve| pve.may_not_audit(&pve.maintenance))) {
             self.read_maintenance().await;
+        }
+        if everything || self.look(|pve| !pve.ha_resources.was_tried() || are_ha_resources_in_doubt(pve)) {
+            self.read_ha_resources().await;
+        }
+        if everything || self.look(|pve| !pve.replicated.was_tried() || pve.replicated.is_failing()) {
+            self.read_replication().await;
         }
     }
 

@@ -106,7 +106,7 @@ impl<A: Api> Poller<A> {
     }
 
     /// The VMs in one round trip, for a removal that is waiting. The cluster's list shows any new container.
-    pub(super) async fn reread_vms(&self, host: &HostName) {
+    pub(super) async fn reread_vm_list(&self, host: &HostName) {
         let Some(mut guests) = self.look(|pve| pve.host(host).usage.get().map(containers_of)) else {
             return self.reread_host(host).await;
         };

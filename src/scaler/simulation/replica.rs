@@ -36,7 +36,7 @@ use crate::{
 /// Seconds by which a replica's clock can be ahead of the API server's.
 const SKEWS: [i64; 6] = [0, 0, 10, -10, 150, -150];
 
-const KINDS: [(Kind, &str); 11] = [
+const KINDS: [(Kind, &str); 13] = [
     (Kind::Cluster, "clusters"),
     (Kind::MachineDeployment, "machinedeployments"),
     (Kind::MachineSet, "machinesets"),
@@ -45,6 +45,8 @@ const KINDS: [(Kind, &str); 11] = [
     (Kind::ProxmoxMachineTemplate, "proxmoxmachinetemplates"),
     (Kind::ProxmoxMachine, "proxmoxmachines"),
     (Kind::Node, "nodes"),
+    (Kind::Volume, "persistentvolumes"),
+    (Kind::VolumeClaim, "persistentvolumeclaims"),
     (Kind::IpPool, "inclusterippools"),
     (Kind::IpAddressClaim, "ipaddressclaims"),
     (Kind::KubeadmTemplate, "kubeadmconfigtemplates"),

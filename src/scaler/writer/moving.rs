@@ -9,45 +9,49 @@ use crate::{
     model::{
         base::units::age,
         observed::{
-            moves::{DRAINING, DrainNotice, SurveyTarget},
+            moves::{DRAINING, DrainNotice},
             objects::MachineDeployment,
         },
         plan::{
             decision::{Action, Decision, Outcome, abridged},
             moves,
             notices::{self, Edit},
+            pool,
+            replacement::Candidate,
         },
         snapshot::Snapshot,
     },
     scaler::{cache::run_blocking, live, survey},
 };
 
-/// A Node is looked at once more just before its Machine is removed.
+/// For a Node whose pods stand in the way. Any other is looked at once, and again just before each step.
 const SURVEY_INTERVAL: Duration = Duration::from_secs(30);
 
 impl Writer {
     /// Only the replica that cluster-autoscaler calls does this. While nothing is to be moved, it makes no request.
     pub(super) fn keep_moving(self: &Arc<Self>, snapshot: &Snapshot) {
         let world = &snapshot.world;
-        let candidates = moves::of_cluster(snapshot);
+        let candidates = pool::candidates(snapshot);
         let machines = BTreeSet::from_iter(candidates.iter().map(|candidate| candidate.uid()));
         self.cache.retain_surveys(|machine| machines.contains(machine));
         if candidates.is_empty() && !moves::has_record_outside_pools(snapshot) && notices::plan(snapshot).is_empty() {
             return;
         }
 
-        let is_due = |target: &SurveyTarget| {
-            let last = world.surveys.get(&target.machine);
-            last.is_none_or(|last| last.result.is_err() || age(world.now, last.at) >= SURVEY_INTERVAL)
+        let is_due = |candidate: &&Candidate<'_>| {
+            let is_hindered = !candidate.member.ties.is_empty() || candidate.why_it_stays().is_some();
+            let last = world.surveys.get(candidate.uid());
+            last.is_none_or(|last| last.result.is_err() || (is_hindered && age(world.now, last.at) >= SURVEY_INTERVAL))
         };
-        let targets = candidates
-            .iter()
-            .filter_map(|candidate| moves::survey_target(candidate.member, world));
-        let due = Vec::from_iter(targets.filter(is_due));
+        let due = candidates.iter().filter(is_due);
+        let due = Vec::from_iter(due.filter_map(|candidate| moves::survey_target(candidate.member)));
         let writer = self.clone();
         self.tasks.spawn(async move {
             let Ok(_moving) = writer.moving.try_lock() else { return };
-            survey(&*writer.api, &writer.cache, due).await;
+            if !due.is_empty() {
+                survey(&*writer.api, &writer.cache, due).await;
+                run_blocking(|| writer.cache.publish());
+            }
             writer.keep_notices().await;
             writer.replace(None).await;
         });

@@ -1,8 +1,8 @@
 //! Takes the steps of replacements. For each: plan it on the cache, read all that it rests on, plan it again, and write.
 
-use futures::future::{try_join, try_join_all};
+use futures::future::{join4, try_join, try_join_all};
 
-use super::{Done, WriteError, Writer, find, steps::is_overtaken, wait_for_pve};
+use super::{Done, WriteError, Writer, find, steps::is_overtaken, vms_of, wait_for_pve};
 use crate::{
     model::{
         base::ids::ObjectKey,
@@ -20,7 +20,7 @@ use crate::{
         snapshot::Snapshot,
     },
     ports::{ApiError, Scaling},
-    scaler::{Deadline, cache::run_blocking, commit::commit, live, survey},
+    scaler::{Deadline, cache::run_blocking, commit::commit, live, read_control_plane, survey},
 };
 
 /// Then the host groups get their turn again.
@@ -77,7 +77,7 @@ impl Writer {
             groups.push(find(&cached, other)?.clone());
         }
         drop(cached);
-        self.reread_for(planned, &groups[0], deadline).await;
+        self.reread_for_step(planned, &groups[0], deadline).await;
 
         // With both locks, cluster-autoscaler cannot remove the new Node between our look at it and our write. They
         // are always taken in the same order.
@@ -90,7 +90,13 @@ impl Writer {
 
         let deployments = self.deployments(pool).await?;
         let fetched = try_join_all(groups.iter().map(|group| live::fetch(&*self.api, &self.cache, group))).await?;
-        let new_nodes = self.new_nodes(&groups).await?;
+        let volumes = async {
+            match planned.subject {
+                Some(_) => live::volumes(&*self.api, &self.cache).await,
+                None => Ok(live::ListedVolumes::default()),
+            }
+        };
+        let (new_nodes, volumes) = try_join(self.new_nodes(&groups), volumes).await?;
 
         let reserving = self.reserving.lock().await;
         let mut world = self.cache.world();
@@ -100,6 +106,7 @@ impl Writer {
         }
         fetched.into_iter().for_each(|group| group.put_into(&mut world));
         new_nodes.put_into(&mut world);
+        volumes.put_into(&mut world);
         let (snapshot, next) = run_blocking(|| {
             let snapshot = Snapshot::build(world);
             let next = next_in(&snapshot, pool);
@@ -109,6 +116,9 @@ impl Writer {
             Next::Step(step) if step.rests_on_the_same_as(planned) => step,
             _ => return Err(ApiError::Conflict("the next step has changed".to_owned()).into()),
         };
+        if let Some(subject) = &step.subject {
+            subject.confirm(&snapshot).map_err(WriteError::Refused)?;
+        }
         let group = find(&snapshot, &step.group)?.clone();
         let raised = matches!(step.change, Change::AddOne).then(|| group.deployment.replicas.saturating_add(1));
         let intent = raised.and_then(|_| self.intend(&snapshot.world, &group, 1));
@@ -140,18 +150,31 @@ impl Writer {
         Ok(format!("{}: {}", group.name(), step.summary))
     }
 
-    /// As for the calls of cluster-autoscaler's that such a step stands in for.
-    async fn reread_for(&self, step: &Step, group: &NodeGroup, deadline: Deadline) {
-        match step.change {
-            Change::AddOne => drop(wait_for_pve(self.hosts.reread(&group.hosts), deadline).await),
-            Change::Remove(_) => {
-                wait_for_pve(self.hosts.reread_vmids(&group.hosts), deadline).await;
-                // A pod with a local volume can have arrived while the new Node was starting.
-                let targets = moves::about_to_go(&self.cache.snapshot(), group);
-                survey(&*self.api, &self.cache, targets).await;
+    /// What no watch shows. A pod with a volume can have come to the old Machine while the new Node was starting.
+    async fn reread_for_step(&self, step: &Step, group: &NodeGroup, deadline: Deadline) {
+        let (vms, nodes) = {
+            let snapshot = self.cache.snapshot();
+            let machines = Vec::from_iter(step.subject.iter().flat_map(|subject| subject.machines(&snapshot)));
+            let nodes = Vec::from_iter(machines.iter().filter_map(|member| moves::survey_target(member)));
+            (vms_of(machines, &snapshot), nodes)
+        };
+        let room = async {
+            if matches!(step.change, Change::AddOne) {
+                wait_for_pve(self.hosts.reread(&group.hosts), deadline).await;
             }
-            Change::RecordOnly => {}
-        }
+        };
+        let control_plane = async {
+            if step.subject.is_some() {
+                read_control_plane(&*self.api, &self.cache).await;
+            }
+        };
+        join4(
+            room,
+            self.reread_vms(&vms, deadline),
+            survey(&*self.api, &self.cache, nodes),
+            control_plane,
+        )
+        .await;
     }
 
     /// No Machine goes on a cache's word that its replacement is ready.

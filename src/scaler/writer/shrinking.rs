@@ -5,12 +5,12 @@ use std::sync::Arc;
 use futures::{StreamExt, stream};
 use tokio::time::{self, Instant};
 
-use super::{Done, WriteError, Writer, find, wait_for_pve};
+use super::{Done, WriteError, Writer, find, vms_of};
 use crate::{
     model::{
         base::ids::GroupId,
         groups::{group::NodeGroup, instance_id::NodeKey},
-        observed::{inventory::Object, objects::Machine, replacements::Replacements, world::World},
+        observed::{inventory::Object, objects::Machine, pve::VmLocation, replacements::Replacements, world::World},
         plan::{
             removal::{self, Removal, RemovalRequest},
             replacement,
@@ -39,15 +39,18 @@ impl Writer {
         nodes: Vec<NodeKey>,
         deadline: Deadline,
     ) -> Result<Done, WriteError> {
+        let request = RemovalRequest::Nodes(nodes.clone());
+        // Before it gets in line, so that calls wait for PVE side by side, and any of them can take the others along.
+        let reread = self.reread_for(id, &request, deadline).await?;
         let queue = self.queues.of(id);
-        let ticket = queue.deletions.enter(nodes.clone());
+        let ticket = queue.deletions.enter(nodes);
         tracing::debug!(group = &**id, "a deletion is in line");
         let _write_lock = queue.write_lock.lock().await;
         if let Some(answer) = ticket.answer() {
             return Ok(answer);
         }
         let others = || queue.deletions.others(&ticket);
-        self.shrink(id, &RemovalRequest::Nodes(nodes), others, deadline).await
+        self.shrink(id, &request, reread, others, deadline).await
     }
 
     pub(super) async fn remove_unjoined(
@@ -61,37 +64,50 @@ impl Writer {
         let Ok(_decreasing) = queue.decreasing.try_lock() else {
             return Ok(Done::default());
         };
+        let request = RemovalRequest::Unjoined(count);
+        let reread = self.reread_for(id, &request, deadline).await?;
         let _write_lock = queue.write_lock.lock().await;
-        self.shrink(id, &RemovalRequest::Unjoined(count), Vec::new, deadline)
-            .await
+        self.shrink(id, &request, reread, Vec::new, deadline).await
+    }
+
+    /// Has PVE read again for the VMs that a request may cost, going by the cache. Returns those.
+    async fn reread_for(
+        &self,
+        id: &GroupId,
+        request: &RemovalRequest,
+        deadline: Deadline,
+    ) -> Result<Vec<VmLocation>, WriteError> {
+        let vms = {
+            let snapshot = self.cache.snapshot();
+            vms_of(request.may_cost(&snapshot.world, find(&snapshot, id)?), &snapshot)
+        };
+        self.reread_vms(&vms, deadline).await;
+        Ok(vms)
     }
 
     async fn shrink(
         &self,
         id: &GroupId,
         own: &RemovalRequest,
+        mut reread: Vec<VmLocation>,
         others: impl Fn() -> Vec<Deletion>,
         deadline: Deadline,
     ) -> Result<Done, WriteError> {
         let patient_until = Instant::now() + deadline.share(SHARE_FOR_WAITING);
-        let mut has_asked_pve = false;
         loop {
             let cached = find(&self.cache.snapshot(), id)?.clone();
-            if !has_asked_pve && needs_pve(&cached, own, &others()) {
-                wait_for_pve(self.hosts.reread_vmids(&cached.hosts), deadline).await;
-                has_asked_pve = true;
-            }
-            let snapshot = live::read(&*self.api, &self.cache, &cached).await?;
+            let snapshot = live::read_for_removal(&*self.api, &self.cache, &cached).await?;
             let group = find(&snapshot, id)?;
-            let waiting = others();
-            // The read has shown a Machine that the cache lacked, or another call has come in meanwhile.
-            if !has_asked_pve && needs_pve(group, own, &waiting) {
-                wait_for_pve(self.hosts.reread_vmids(&group.hosts), deadline).await;
-                has_asked_pve = true;
+            // The read can show a VM that the cache lacked, or had on another host.
+            let mut unread = vms_of(own.may_cost(&snapshot.world, group), &snapshot);
+            unread.retain(|vm| !reread.contains(vm));
+            if !unread.is_empty() {
+                self.reread_vms(&unread, deadline).await;
+                reread.extend(unread);
                 continue;
             }
 
-            let (removal, passengers) = plan_together(&snapshot.world, group, own, waiting);
+            let (removal, passengers) = plan_together(&snapshot.world, group, own, others());
             if removal.transient && Instant::now() < patient_until {
                 time::sleep(RETRY_PAUSE).await;
                 continue;
@@ -150,11 +166,6 @@ impl Writer {
             Err(error) => Err(error),
         }
     }
-}
-
-fn needs_pve(group: &NodeGroup, own: &RemovalRequest, others: &[Deletion]) -> bool {
-    let mut others = others.iter().map(|call| RemovalRequest::Nodes(call.request.clone()));
-    own.may_cost_an_unjoined_vm(group) || others.any(|request| request.may_cost_an_unjoined_vm(group))
 }
 
 /// Calls go together only if none of them is refused, so that each refusal reaches its own caller.

@@ -13,6 +13,7 @@ pub const STEPS_AT_ONCE: usize = 2;
 impl Writer {
     /// Starts whatever is due. It is called for each of cluster-autoscaler's scans, so a standby writes nothing.
     pub fn begin_upkeep(self: &Arc<Self>, snapshot: &Snapshot) {
+        self.keep_nodes(snapshot);
         self.tidy(snapshot);
         self.keep_pools(snapshot);
         self.keep_moving(snapshot);

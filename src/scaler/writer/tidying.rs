@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use tokio::time;
 
-use super::{WriteError, Writer, find, wait_for_pve};
+use super::{WriteError, Writer, find, vms_of};
 use crate::{
-    model::{base::ids::GroupId, groups::member::Member, plan::tidy, snapshot::Snapshot},
+    model::{base::ids::GroupId, groups::verdict::Evidence, plan::tidy, snapshot::Snapshot},
     ports::{ApiError, Scaling},
     scaler::{Deadline, live},
 };
@@ -20,7 +20,7 @@ impl Writer {
         for group in snapshot
             .groups
             .iter()
-            .filter(|group| !tidy::plan(&snapshot.world, group).is_empty())
+            .filter(|group| !tidy::plan(&snapshot.world, group, Evidence::LastKnown).is_empty())
         {
             let writer = self.clone();
             let id = group.id.clone();
@@ -39,15 +39,20 @@ impl Writer {
     }
 
     async fn tidy_group(&self, id: &GroupId, deadline: Deadline) -> Result<(), WriteError> {
-        let cached = find(&self.cache.snapshot(), id)?.clone();
-        let may_delete_unjoined =
-            |member: &Member| member.removal_pending && !member.has_joined() && !member.is_deleting();
-        if cached.members.iter().any(may_delete_unjoined) {
-            wait_for_pve(self.hosts.reread_vmids(&cached.hosts), deadline).await;
-        }
-        let snapshot = live::read(&*self.api, &self.cache, &cached).await?;
+        let last = self.cache.snapshot();
+        let cached = find(&last, id)?.clone();
+        let survivors = vms_of(
+            cached
+                .members
+                .iter()
+                .filter(|member| tidy::is_still_to_be_deleted(member)),
+            &last,
+        );
+        drop(last);
+        self.reread_vms(&survivors, deadline).await;
+        let snapshot = live::read_for_removal(&*self.api, &self.cache, &cached).await?;
         let group = find(&snapshot, id)?;
-        let tidy = tidy::plan(&snapshot.world, group);
+        let tidy = tidy::plan(&snapshot.world, group, Evidence::Fresh);
         for machine in &tidy.delete {
             self.api.delete(machine).await?;
             tracing::info!(

@@ -3,10 +3,10 @@
 use super::Sources;
 use crate::model::{
     base::labels::Labels,
+    observed::node::HOSTNAME,
     observed::{annotations::GroupSettings, objects::MachineDeployment, world::World},
 };
 
-pub const HOSTNAME: &str = "kubernetes.io/hostname";
 pub const ZONES: [&str; 3] = [
     "topology.kubernetes.io/zone",
     "topology.proxmox.sinextra.dev/zone",

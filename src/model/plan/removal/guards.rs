@@ -3,16 +3,15 @@
 use super::targets::Target;
 use crate::model::{
     base::units::count,
-    groups::{group::NodeGroup, holds::HoldReason, member::Member},
+    groups::{
+        group::NodeGroup,
+        holds::HoldReason,
+        member::Member,
+        verdict::{Evidence, Occasion},
+    },
     observed::{removals::PendingRemovals, world::World},
     plan::refusal::{Refusal, RefusalReason},
 };
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Minimum {
-    Kept,
-    Waived,
-}
 
 /// Whether one target may go, given how many the same plan removes already.
 pub fn check(
@@ -20,21 +19,32 @@ pub fn check(
     group: &NodeGroup,
     target: Target<'_>,
     already_removed: u32,
-    minimum: Minimum,
+    occasion: &Occasion,
 ) -> Result<(), Refusal> {
     // A leftover annotation is harmless on a Machine that goes now, so `obstacle` weighs it against the whole plan.
     if let Some(hold) = group.holds.iter().find(|hold| hold.reason != HoldReason::LeftoverMark) {
         let message = format!("{} is held: {}. {}", group.name(), hold.message, hold.fix);
         return Err(Refusal::new(RefusalReason::Hold(hold.reason), message));
     }
+    // A call is planned on fresh readings. A replacement's step is planned first, and confirmed once they are in.
+    let is_a_call = *occasion == Occasion::ScaleDown;
+    let evidence = if is_a_call {
+        Evidence::Fresh
+    } else {
+        Evidence::LastKnown
+    };
     match target {
-        Target::Machine(member) if member.has_joined() && minimum == Minimum::Waived => Ok(()),
-        Target::Machine(member) if member.has_joined() => keeps_minimum(group, member, already_removed),
-        // One that never joined may go below the minimum: it adds nothing to the cluster, and holds a replica.
-        Target::Machine(member) => destroys_only_its_own_vm(world, member),
+        Target::Machine(member) => {
+            // A replacement is on top of the minimum. One that never joined adds nothing to it, and holds a replica.
+            if is_a_call && member.has_joined() {
+                keeps_minimum(group, member, already_removed)?;
+            }
+            let objection = group.objection(world, member, occasion, evidence);
+            objection.map_or(Ok(()), |objection| Err(Refusal::of_kept(member, &objection)))
+        }
         Target::EmptyReplica(_) => {
             is_really_empty(group)?;
-            no_machine_can_be_taken_instead(world, group)
+            no_machine_can_be_taken_instead(world, group, evidence)
         }
     }
 }
@@ -47,16 +57,6 @@ fn keeps_minimum(group: &NodeGroup, member: &Member, already_removed: u32) -> Re
         return Err(Refusal::new(RefusalReason::MinSize, message));
     }
     Ok(())
-}
-
-fn destroys_only_its_own_vm(world: &World, member: &Member) -> Result<(), Refusal> {
-    match member.deletion_hazard(world) {
-        Some(hazard) => Err(Refusal::new(
-            RefusalReason::Vmid,
-            format!("Machine {} is not safe to delete: {hazard}", member.name()),
-        )),
-        None => Ok(()),
-    }
 }
 
 /// Cancelling an empty replica annotates nothing. If the replica is not empty in Cluster API's eyes, Cluster API is
@@ -86,9 +86,12 @@ fn is_really_empty(group: &NodeGroup) -> Result<(), Refusal> {
 
 /// The replica's Machine can still be born between our read and our write. Cluster API then has one Machine too many,
 /// and takes one without a healthy Node. That is the newborn, unless the group has another such Machine.
-fn no_machine_can_be_taken_instead(world: &World, group: &NodeGroup) -> Result<(), Refusal> {
-    // Losing one that has not joined is as good as cancelling the replica, provided that the VM destroyed is its own.
-    let would_be_a_loss = |member: &&Member| member.ranks_with_a_newborn() || member.deletion_hazard(world).is_some();
+pub fn no_machine_can_be_taken_instead(world: &World, group: &NodeGroup, evidence: Evidence) -> Result<(), Refusal> {
+    // Losing one that has not joined is as good as cancelling the replica, provided that it may go.
+    let would_be_a_loss = |member: &&Member| {
+        let is_kept = || group.objection(world, member, &Occasion::ScaleDown, evidence).is_some();
+        member.ranks_with_a_newborn() || (!member.has_joined() && is_kept())
+    };
     match group.staying().find(would_be_a_loss) {
         Some(member) => Err(Refusal::new(
             RefusalReason::UnsafeVictim,

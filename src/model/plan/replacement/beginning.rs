@@ -2,17 +2,17 @@
 
 use std::cmp::Reverse;
 
-use super::{Attempt, Campaign, Candidate, Change, Step, WaitReason, Waiting, held, write};
+use super::{Attempt, Campaign, Candidate, Change, Step, Subject, WaitReason, Waiting, held, write};
 use crate::model::{
     base::{limit_name::LimitName, units::count},
     capacity::evaluation::Limit,
-    groups::{group::NodeGroup, holds::HoldReason},
+    groups::{group::NodeGroup, holds::HoldReason, verdict::Occasion},
     observed::{
+        removals::RemovalEntry,
         replacements::{Replacement, Stage},
         world::World,
     },
     plan::what_if,
-    resolve::guests::is_on_an_offline_host,
     snapshot::Snapshot,
 };
 
@@ -29,16 +29,14 @@ pub fn attempts<'a>(world: &'a World, campaign: &'a Campaign<'a>) -> impl Iterat
     queue.sort_by_key(|candidate| {
         let member = candidate.member;
         let is_sound = member.is_ready() && !member.machine.unhealthy;
-        (
-            obstacle(world, candidate).is_some(),
-            is_sound,
-            member.machine.meta.created,
-        )
+        (obstacle(candidate).is_some(), is_sound, member.machine.meta.created)
     });
     let mut seen = Vec::new();
     queue.retain(|candidate| {
-        let places = candidate.moving.iter().flat_map(|moving| &moving.to);
-        let kind = (&candidate.group.id, Vec::from_iter(places.map(|group| &group.id)));
+        let kind = (
+            &candidate.group.id,
+            Vec::from_iter(candidate.to.iter().map(|group| &group.id)),
+        );
         let is_first = !seen.contains(&kind);
         seen.push(kind);
         is_first
@@ -56,26 +54,15 @@ fn entries<'a>(campaign: &'a Campaign<'_>) -> impl Iterator<Item = &'a Replaceme
 }
 
 /// Why its removal would be refused or would do harm. No Machine is added for one that cannot go.
-fn obstacle(world: &World, candidate: &Candidate<'_>) -> Option<Waiting> {
-    let Candidate { group, member, .. } = candidate;
-    let name = member.name();
-    let detail = if is_on_an_offline_host(member, &world.pve) {
-        format!("Machine {name} is on an offline host, where it cannot be destroyed")
-    } else if member.has_joined() && member.machine.node_ref.is_none() {
-        format!("Cluster API has not matched Machine {name} to its Node, so it would not drain it")
-    } else if let Some(hazard) = &member.vmid_hazard {
-        format!("Machine {name} is not safe to delete: {hazard}")
-    } else {
-        return candidate.obstacle().cloned().or_else(|| held(group));
-    };
-    Some(Waiting::new(WaitReason::Hold, detail))
+fn obstacle(candidate: &Candidate<'_>) -> Option<Waiting> {
+    candidate.obstacle().or_else(|| held(candidate.group))
 }
 
 fn begin(world: &World, campaign: &Campaign<'_>, candidate: &Candidate<'_>) -> Attempt {
-    if let Some(waiting) = campaign.pause.clone().or_else(|| obstacle(world, candidate)) {
+    if let Some(waiting) = campaign.pause.clone().or_else(|| obstacle(candidate)) {
         return Err(waiting);
     }
-    let Surge { under_way, allowed } = surge(world, campaign, candidate);
+    let Surge { under_way, allowed } = surge(campaign, candidate);
     if allowed > 0 && under_way >= allowed {
         return Err(Waiting::new(
             WaitReason::Node,
@@ -113,6 +100,11 @@ fn begin(world: &World, campaign: &Campaign<'_>, candidate: &Candidate<'_>) -> A
     };
     step.map(|step| Step {
         relies_on: Some(candidate.group.id.clone()),
+        subject: Some(Subject {
+            group: candidate.group.id.clone(),
+            entry: RemovalEntry::Machine(candidate.uid().clone()),
+            occasion: Occasion::Replacement(destination.hosts.clone()),
+        }),
         ..step
     })
 }
@@ -122,18 +114,11 @@ struct Surge {
     allowed: u32,
 }
 
-/// How `maxSurge` stands for one candidate. A replacement that waits for a dead host, or for a Machine that has turned
-/// out to be tied to its host, does not count. It would stop all the others.
-fn surge(world: &World, campaign: &Campaign<'_>, candidate: &Candidate<'_>) -> Surge {
+/// How `maxSurge` stands for one candidate. A replacement that is stalled does not count. It would stop all the others.
+fn surge(campaign: &Campaign<'_>, candidate: &Candidate<'_>) -> Surge {
     let own_max_surge = candidate.moving.as_ref().and_then(|moving| moving.own_max_surge);
     let counts = |entry: &&Replacement| {
-        let is_stranded = campaign
-            .machine(&entry.old)
-            .is_some_and(|old| is_on_an_offline_host(old, &world.pve));
-        let stays = campaign
-            .candidate(&entry.old)
-            .is_some_and(|old| old.why_it_stays().is_some());
-        !is_stranded && !stays && (own_max_surge.is_none() || is_for_a_machine_of(candidate.group, entry))
+        !campaign.is_stalled(entry) && (own_max_surge.is_none() || is_for_a_machine_of(candidate.group, entry))
     };
     let groups = campaign
         .groups
@@ -162,7 +147,7 @@ fn places<'a>(
     candidate: &Candidate<'a>,
 ) -> Result<Vec<&'a NodeGroup>, Waiting> {
     if let Some(home) = candidate.home {
-        if let Some(waiting) = unavailable(world, home) {
+        if let Some(waiting) = unavailable(world, campaign, home) {
             return Err(waiting);
         }
 
@@ -174,18 +159,17 @@ fn places<'a>(
         if !blocks(home).all(sends_away) {
             return Err(no_room(home));
         }
-        if entries(campaign).any(|entry| is_for_a_machine_of(candidate.group, entry)) {
+        if entries(campaign).any(|entry| is_for_a_machine_of(candidate.group, entry) && !campaign.is_stalled(entry)) {
             return Ok(vec![home]);
         }
     }
 
     let is_home = |group: &NodeGroup| candidate.home.is_some_and(|home| home.id == group.id);
-    let allowed = candidate
-        .moving
-        .as_ref()
-        .map_or(&campaign.destinations, |moving| &moving.to);
+    let allowed = &candidate.to;
     let mut places = allowed.clone();
-    places.retain(|group| is_home(group) || (unavailable(world, group).is_none() && !group.is_at_its_maximum()));
+    places.retain(|group| {
+        is_home(group) || (unavailable(world, campaign, group).is_none() && !group.is_at_its_maximum())
+    });
     places.sort_by_key(|group| (!is_home(group), Reverse(group.room_for_surge())));
     if places.is_empty() {
         let name = candidate.member.name();
@@ -195,15 +179,16 @@ fn places<'a>(
         );
         return Err(allowed
             .iter()
-            .find_map(|group| unavailable(world, group))
+            .find_map(|group| unavailable(world, campaign, group))
             .unwrap_or(at_maximum));
     }
     Ok(places)
 }
 
 /// Why a group takes no further newcomer, whatever its room.
-fn unavailable(world: &World, group: &NodeGroup) -> Option<Waiting> {
-    let is_crowded = group.deployment.replacements.entries.len() >= MOST_NEWCOMERS;
+fn unavailable(world: &World, campaign: &Campaign<'_>, group: &NodeGroup) -> Option<Waiting> {
+    let entries = group.deployment.replacements.entries.iter();
+    let is_crowded = entries.filter(|entry| !campaign.is_stalled(entry)).count() >= MOST_NEWCOMERS;
     let crowded = || {
         Waiting::new(
             WaitReason::Node,

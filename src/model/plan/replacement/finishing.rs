@@ -7,6 +7,7 @@ use crate::model::{
         group::NodeGroup,
         member::Member,
         newcomers::{Awaited, Newcomer},
+        verdict::Occasion,
     },
     observed::{
         removals::RemovalEntry,
@@ -45,7 +46,11 @@ impl Finishing<'_> {
         let awaited = self.group.newcomers.for_old(&entry.old);
         let newcomer = awaited.map_or(&Newcomer::Lost, |awaited| &awaited.newcomer);
         let old = self.campaign.machine(&entry.old);
-        let candidate = self.campaign.candidate(&entry.old);
+        // A pod with a volume can have come to it since. It is then replaced anew, where that pod can run.
+        let candidate = self
+            .campaign
+            .candidate(&entry.old)
+            .filter(|candidate| !candidate.belongs_elsewhere_than(self.group));
         let is_destination = self.campaign.is_destination(self.group);
 
         if let Some(news) = awaited.and_then(Awaited::news) {
@@ -56,7 +61,7 @@ impl Finishing<'_> {
             (Stage::Refill, _) => self.await_newcomer(entry, newcomer, is_destination),
             (Stage::Surge, None) => self.finish(entry),
             (Stage::Owed, None) if is_destination => self.refill(entry),
-            (_, Some(old)) if old.is_being_removed() => Err(draining(old)),
+            (_, Some(old)) if old.is_being_removed() => Err(draining(old, self.world)),
             (Stage::Surge, Some(_)) if !newcomer.is_ready() => {
                 self.await_newcomer(entry, newcomer, is_destination && candidate.is_some())
             }
@@ -65,6 +70,7 @@ impl Finishing<'_> {
                 None => self.drop_entry(entry, "the old Machine is to stay after all"),
             },
             (Stage::Owed, _) => match candidate.filter(|_| is_destination) {
+                Some(_) if self.campaign.is_stalled(entry) => self.drop_entry(entry, "the old Machine is kept"),
                 Some(candidate) if !self.can_spare(candidate) => {
                     self.drop_entry(entry, "maxUnavailable no longer allows it")
                 }
@@ -100,7 +106,7 @@ impl Finishing<'_> {
         if let Some(waiting) = super::held(self.group).filter(|_| !self.group.may_be_written()) {
             return Err(waiting);
         }
-        if let Some(waiting) = old.obstacle().cloned().or_else(|| beginning::rolling_out(self.group)) {
+        if let Some(waiting) = old.obstacle().or_else(|| beginning::rolling_out(self.group)) {
             return Err(waiting);
         }
         let its_record = old.group.deployment.replacements.clone();
@@ -108,6 +114,7 @@ impl Finishing<'_> {
             self.world,
             old.group,
             RemovalEntry::Machine(old.uid().clone()),
+            Occasion::Replacement(self.group.hosts.clone()),
             its_record,
             why,
         )?;
@@ -189,15 +196,7 @@ impl Finishing<'_> {
 
     fn await_newcomer(&self, entry: &Replacement, newcomer: &Newcomer, is_wanted: bool) -> Attempt {
         const UNWANTED: &str = "it is no longer wanted";
-        let take_back = |newcomer| {
-            remove(
-                self.world,
-                self.group,
-                newcomer,
-                self.record.without(&entry.old),
-                UNWANTED,
-            )
-        };
+        let take_back = |newcomer| self.remove_newcomer(newcomer, self.record.without(&entry.old), UNWANTED);
         let empty_replica = self.group.instance_list.hidden_replica.map(RemovalEntry::EmptyReplica);
         match (newcomer, empty_replica) {
             (Newcomer::Lost, _) => self.drop_entry(entry, "its new Machine was removed"),
@@ -270,7 +269,18 @@ impl Finishing<'_> {
             at: now,
             cause: cause.clone(),
         });
-        remove(self.world, self.group, newcomer, record, &cause)
+        self.remove_newcomer(newcomer, record, &cause)
+    }
+
+    fn remove_newcomer(&self, newcomer: RemovalEntry, record: Replacements, why: &str) -> Attempt {
+        remove(
+            self.world,
+            self.group,
+            newcomer,
+            Occasion::Replacement(Vec::new()),
+            record,
+            why,
+        )
     }
 
     fn forget_failure(&self) -> Option<Attempt> {
@@ -287,8 +297,11 @@ impl Finishing<'_> {
     }
 }
 
-fn draining(old: &Member) -> Waiting {
+fn draining(old: &Member, world: &World) -> Waiting {
     let name = old.name();
+    if let Some(why) = old.why_its_deletion_fails(world) {
+        return Waiting::new(WaitReason::Kept, format!("Machine {name} cannot be deleted: {why}"));
+    }
     match &old.machine.drain_blocked {
         Some(pods) => Waiting::new(
             WaitReason::DisruptionBudget,

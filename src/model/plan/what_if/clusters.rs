@@ -8,7 +8,8 @@ use crate::model::{
         host_states::{HOSTS_CONFIG_MAP, HostState, HostStates},
         inventory::{Kind, Object},
         node::Node,
-        objects::{Machine, ObjectMeta},
+        objects::{ControlPlane, Machine, ObjectMeta},
+        table::Table,
         world::World,
     },
 };
@@ -21,6 +22,11 @@ pub fn as_cluster(world: &World, cluster: &ObjectKey) -> World {
         seen.inventory
             .unavailable
             .extend(world.inventory.unavailable_elsewhere.clone());
+    }
+    if *cluster != world.policy.cluster {
+        seen.inventory.volumes = Table::default();
+        seen.inventory.unavailable.remove(&Kind::Volume);
+        seen.control_plane = ControlPlane::Unread;
     }
     seen.policy.cluster = cluster.clone();
     namespace.clone_into(&mut seen.policy.namespace);
