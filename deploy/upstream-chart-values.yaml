@@ -128,7 +128,9 @@ rbac:
       verbs: [list, watch]
     - {apiGroups: [ipam.cluster.x-k8s.io], resources: [inclusterippools, ipaddressclaims], verbs: [list, watch]}
     - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
+    - {apiGroups: [controlplane.cluster.x-k8s.io], resources: ["*"], verbs: [get]}
     # For pools. Name your own bootstrap kind.
+    # - {apiGroups: [cluster.x-k8s.io], resources: [machinesets], verbs: [get, patch]}
     # - {apiGroups: [cluster.x-k8s.io], resources: [machinedeployments], verbs: [create, delete]}
     # - {apiGroups: [infrastructure.cluster.x-k8s.io], resources: [proxmoxmachinetemplates], verbs: [get, create, delete]}
     # - {apiGroups: [bootstrap.cluster.x-k8s.io], resources: [kubeadmconfigtemplates], verbs: [get, create, patch, delete]}

@@ -6,7 +6,10 @@ use futures::future::BoxFuture;
 use jiff::Timestamp;
 
 use crate::model::{
-    base::ids::{ClaimId, Digest, HostName, ObjectKey},
+    base::{
+        ids::{ClaimId, Digest, HostName, ObjectKey},
+        labels::Labels,
+    },
     observed::{
         claims::{Claim, Claims},
         inventory::{Change, Kind, Object},
@@ -94,6 +97,15 @@ pub trait HostGroupApi: Send + Sync {
         group: &'a ObjectKey,
         extent: Extent,
     ) -> Reply<'a, GroupWrite>;
+
+    /// Changes only what makes a host group's MachineSet adoptable by its source or a sibling.
+    fn shield<'a>(&'a self, source: &'a ObjectKey, group: &'a ObjectKey) -> Reply<'a, GroupWrite>;
+
+    /// Makes these labels ours on a host group's Machine, so that they outlast their removal from its template.
+    fn label<'a>(&'a self, machine: &'a Machine, labels: &'a Labels) -> Reply<'a, ()>;
+
+    /// Takes a topology's finalizer off a host group's MachineSet.
+    fn unfinalize<'a>(&'a self, set: &'a ObjectKey) -> Reply<'a, ()>;
 
     /// Conditional on the version of the object passed in.
     fn delete_group<'a>(&'a self, group: &'a MachineDeployment) -> Reply<'a, ()>;

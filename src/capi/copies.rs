@@ -4,12 +4,19 @@
 
 use serde_json::{Map, Value, json};
 
+use super::parse::selectors;
 use crate::model::{
-    base::ids::{Digest, TemplateId},
+    base::{
+        ids::{Digest, TemplateId},
+        labels::Labels,
+    },
     observed::{
         annotations::{IGNORE_LIMITS, MAX_SIZE, MIN_SIZE},
         objects::{CLUSTER_LABEL, DEPLOYMENT_LABEL},
-        pool::{BOOTSTRAP_SYNCED, Extent, HOST_LABEL, MADE_AS, POOL_LABEL, REVISION_LABEL, SYNCED},
+        pool::{
+            BOOTSTRAP_SYNCED, Extent, HOST_LABEL, MACHINE_LABELS, MADE_AS, POOL_LABEL, REVISION_LABEL, SYNCED,
+            labels_to_withhold,
+        },
     },
     resolve::pools::drafts::Draft,
 };
@@ -70,6 +77,7 @@ fn is_own(parent: &str, key: &str) -> bool {
         "/metadata" => !matches!(key, "labels" | "annotations"),
         "/metadata/labels" => is_identity || is_a_claim(key),
         // Machines keep a topology's labels, so that its health check covers them and its upgrades wait for them.
+        // See `shield` for how they get there.
         "/spec/template/metadata/labels" => is_identity,
         "/metadata/annotations" | "/spec/template/metadata/annotations" => {
             is_ours || is_a_claim(key) || PRIVATE_ANNOTATIONS.iter().any(|private| key.starts_with(private))
@@ -113,7 +121,37 @@ pub fn digest(content: &Value) -> Digest {
 
 /// The same for a source and for each host group that is in step with it.
 pub fn settings_digest(deployment: &Value) -> Digest {
-    digest(&part_of(deployment, "", Part::Shared))
+    let mut shared = part_of(deployment, "", Part::Shared);
+    for (key, value) in withheld_labels(deployment) {
+        object_at(&mut shared, &TEMPLATE_LABELS)[key] = value.into();
+    }
+    digest(&shared)
+}
+
+const TEMPLATE_LABELS: [&str; 4] = ["spec", "template", "metadata", "labels"];
+
+pub fn withheld_labels(group: &Value) -> Labels {
+    let text = group["metadata"]["annotations"][MACHINE_LABELS].as_str();
+    text.and_then(|text| serde_json::from_str(text).ok())
+        .unwrap_or_default()
+}
+
+/// Makes sure that a host group's MachineSet is adopted by no other MachineDeployment, once a restore has dropped its
+/// owner. Cluster API changes labels and selectors in place, so no Machine is replaced for this.
+pub fn shield(group: &mut Value, source: &Value) {
+    let mut withheld = withheld_labels(group);
+    let name = group["metadata"]["name"].clone();
+    let labels = object_at(group, &TEMPLATE_LABELS);
+    let in_template = serde_json::from_value(labels.clone()).unwrap_or_default();
+    withheld.extend(labels_to_withhold(&selectors::of_deployment(source), &in_template));
+    remove(labels, &Vec::from_iter(withheld.keys().map(String::as_str)));
+
+    // Two groups of one host and revision differ in nothing else.
+    labels[DEPLOYMENT_LABEL] = name.clone();
+    object_at(group, &["spec", "selector", "matchLabels"])[DEPLOYMENT_LABEL] = name;
+    if !withheld.is_empty() {
+        object_at(group, &["metadata", "annotations"])[MACHINE_LABELS] = json!(withheld).to_string().into();
+    }
 }
 
 /// The object at a path, made if it is absent or something else.
@@ -156,13 +194,18 @@ pub fn passed_on(source: &Value, group: &Value, extent: Extent) -> Value {
     let mut whole = part_of(source, "", Part::Shared);
     json_patch::merge(&mut whole, &part_of(group, "", Part::Own));
     let mut synced = match extent {
-        Extent::All => whole,
+        Extent::All => {
+            // The source's labels are all there again, and may be others than were withheld.
+            remove(object_at(&mut whole, &["metadata", "annotations"]), &[MACHINE_LABELS]);
+            whole
+        }
         Extent::MachineSpec => {
             let mut partly = group.clone();
             *object_at(&mut partly, &["spec", "template", "spec"]) = whole["spec"]["template"]["spec"].clone();
             partly
         }
     };
+    shield(&mut synced, source);
     object_at(&mut synced, &["metadata", "annotations"])[SYNCED] = extent.synced(&settings_digest(source)).into();
     synced
 }
@@ -244,6 +287,7 @@ impl Originals {
         });
         let mut copy = self.renamed(&self.deployment, draft);
         json_patch::merge(&mut copy, &json!({"spec": spec}));
+        shield(&mut copy, &self.deployment);
         self.note_synced(&mut copy);
         copy
     }

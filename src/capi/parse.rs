@@ -6,9 +6,10 @@ mod cappx;
 mod cluster_api;
 mod node;
 pub mod pod;
-mod selectors;
+pub mod selectors;
 mod shared;
 pub mod survey;
+mod tools;
 
 use std::{cell::OnceCell, sync::Arc};
 
@@ -77,7 +78,10 @@ impl Parser {
             Kind::Cluster => with_meta!(Cluster, cluster_api::cluster(object)),
             Kind::MachineDeployment => with_meta!(MachineDeployment, cluster_api::deployment(object)),
             Kind::MachineSet => with_meta!(MachineSet, cluster_api::machine_set(object)),
-            Kind::Machine => with_meta!(Machine, cluster_api::machine(object)),
+            Kind::Machine => with_meta!(
+                Machine,
+                cluster_api::machine(object, self.maps.get(object.map("metadata.labels")))
+            ),
             Kind::ProxmoxCluster => with_meta!(ProxmoxCluster, (provider(object).cluster)(object)),
             Kind::ProxmoxMachineTemplate => with_meta!(ProxmoxMachineTemplate, machine_template(object)),
             Kind::ProxmoxMachine => {

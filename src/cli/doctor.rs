@@ -1,6 +1,5 @@
 //! The `doctor` command: read-only checks, each with its fix.
 
-mod annotating;
 mod balancing;
 mod groups;
 mod hosts;

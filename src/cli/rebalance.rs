@@ -36,9 +36,14 @@ pub async fn run(settings: Settings, name: &str, progress: ProgressArgs) -> anyh
         .flat_map(NodeGroup::staying);
     let snapshot = session.examine(&snapshot, members).await;
     let pool = known_pool(&snapshot, name)?;
+    let goal = if pool.has_ended() {
+        "has had its workers moved back to its source"
+    } else {
+        "is rebalanced"
+    };
     let plan = rebalance::plan(&snapshot, pool).map_err(|why| anyhow!(why))?;
     describe(&plan).iter().try_for_each(|line| say(line))?;
-    let Some(source) = pool.source().filter(|_| !progress.dry_run && !plan.moves.is_empty()) else {
+    let Some(source) = pool.origin().filter(|_| !progress.dry_run && !plan.moves.is_empty()) else {
         return Ok(ExitCode::SUCCESS);
     };
 
@@ -62,7 +67,7 @@ pub async fn run(settings: Settings, name: &str, progress: ProgressArgs) -> anyh
     let ending = progress::follow(&mut session, progress.timeout, look).await?;
     let left = Vec::from_iter(still_there(&session.cache.snapshot(), &plan).map(|planned| planned.name.clone()));
     say(&match ending {
-        _ if left.is_empty() => format!("Pool {name} is rebalanced."),
+        _ if left.is_empty() => format!("Pool {name} {goal}."),
         Ending::Over => format!("The rebalancing is over, and these were not moved: {}", left.join(", ")),
         _ => format!("The rebalancing goes on. Removing the annotation {REBALANCE} from {name} ends it."),
     })?;
@@ -104,7 +109,7 @@ fn standing(snapshot: &Snapshot, name: &str, plan: &Rebalancing) -> Standing {
     let left = still_there(snapshot, plan).count();
     let pool = snapshot.pool(name);
     let is_requested = pool
-        .and_then(Pool::source)
+        .and_then(Pool::origin)
         .is_some_and(|source| snapshot.world.rebalance(source).is_some());
     let is_being_removed = |planned: &PlannedMove| {
         snapshot

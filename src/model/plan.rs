@@ -12,5 +12,6 @@ pub mod rebalance;
 pub mod refusal;
 pub mod removal;
 pub mod replacement;
+pub mod shielding;
 pub mod tidy;
 pub mod what_if;

@@ -1,5 +1,6 @@
 //! What belongs to what: Machines to MachineDeployments, Nodes to Machines, VMs to hosts.
 
+pub mod adoption;
 pub mod guests;
 pub mod host_templates;
 pub mod known_machines;

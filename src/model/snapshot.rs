@@ -21,6 +21,7 @@ use super::{
         member::Member,
         newcomers,
         node_template::{Samples, hidden_bootstrap},
+        orphans,
         pools::{self, MachinesByDeployment},
         problems::{self, Problem},
         readiness::Readiness,
@@ -29,6 +30,7 @@ use super::{
     },
     observed::{admission::AdmissionRule, pve::PollTargets, world::World},
     resolve::{
+        adoption,
         links::{MachineLinks, link_machines},
         owners::Owners,
         pools::{Pool, gather},
@@ -81,6 +83,7 @@ impl Snapshot {
             None => link_machines(inventory, &policy.cluster).into(),
         };
         let pools = gather(&world);
+        let strays = adoption::strays(&world);
         let volumes = Volumes::new(&world);
         let draining = Draining::of_cluster(&world);
 
@@ -99,6 +102,7 @@ impl Snapshot {
             owners: &owners,
             machines: &machines,
             volumes: &volumes,
+            strays: &strays,
             draining,
             admission,
             ledger: &ledger,
@@ -141,6 +145,8 @@ impl Snapshot {
         let mut cluster_problems = [problems::of_cluster(&world, &in_no_group), hidden_bootstrap(&world)].concat();
         cluster_problems.extend(readiness.autoscaler_problem(&world));
         cluster_problems.extend(problems::of_removals(&world, draining));
+        cluster_problems.extend(pools::ownership::of_strays(&strays, &world));
+        cluster_problems.extend(orphans::of_cluster(&world, &machines, &pools));
         look_alikes::pin(&mut groups, &world);
         floors::of_closed_groups(&mut groups, &world);
         for pool in &pools {

@@ -30,7 +30,7 @@ pools:
   extraBootstrapResources: []
 
 drain:
-  # Lets the provider see which hosts are cordoned or draining, and the pods of the workers that it moves (docs/operations.md).
+  # Lets the provider see which hosts are cordoned or draining (docs/operations.md).
   enabled: false
 
 # For several clusters on the same hosts: the namespace in which their providers claim room, and which has the hosts' states.

@@ -16,10 +16,13 @@ use crate::{
         resources::Resource,
     },
     model::{
-        base::ids::{Digest, ObjectKey},
+        base::{
+            ids::{Digest, ObjectKey},
+            labels::Labels,
+        },
         observed::{
             inventory::{Kind, Object},
-            objects::MachineDeployment,
+            objects::{Machine, MachineDeployment, TOPOLOGY_FINALIZER},
             pool::{Extent, POOL_LABEL, PoolTie},
         },
         resolve::pools::drafts::Draft,
@@ -307,6 +310,51 @@ impl HostGroupApi for Api {
             } else {
                 GroupWrite::Unchanged
             })
+        })
+    }
+
+    fn shield<'a>(&'a self, source: &'a ObjectKey, group: &'a ObjectKey) -> Reply<'a, GroupWrite> {
+        Box::pin(async move {
+            let deployments = self.objects(Kind::MachineDeployment);
+            let current = deployments.get(&group.name).await?;
+            let mut wanted = current.clone();
+            copies::shield(&mut wanted, &deployments.find(&source.name).await?.unwrap_or_default());
+            let has_changed = copies::is_ours(&current) && deployments.update(&group.name, &current, &wanted).await?;
+            Ok(if has_changed {
+                GroupWrite::Updated
+            } else {
+                GroupWrite::Unchanged
+            })
+        })
+    }
+
+    /// Only an apply shares a field that already has the value. The UID keeps it from making a Machine that is gone.
+    fn label<'a>(&'a self, machine: &'a Machine, labels: &'a Labels) -> Reply<'a, ()> {
+        Box::pin(async move {
+            let name = machine.meta.name();
+            let version = self.versions().get(&Kind::Machine).copied().unwrap_or_default();
+            let applied = json!({
+                "apiVersion": format!("{}/{version}", Resource::of(Kind::Machine).group),
+                "kind": "Machine",
+                "metadata": {"name": name, "uid": machine.meta.uid, "labels": labels},
+            });
+            let machines = self.objects(Kind::Machine);
+            let request = machines
+                .collection
+                .patch(name, &patch_params().force(), &Patch::Apply(applied))?;
+            machines.send(with_write_timeout(request)?).await.map(drop)
+        })
+    }
+
+    fn unfinalize<'a>(&'a self, set: &'a ObjectKey) -> Reply<'a, ()> {
+        Box::pin(async move {
+            let sets = self.objects(Kind::MachineSet);
+            let current = sets.get(&set.name).await?;
+            let mut wanted = current.clone();
+            if let Some(finalizers) = wanted.pointer_mut("/metadata/finalizers").and_then(Value::as_array_mut) {
+                finalizers.retain(|name| name != TOPOLOGY_FINALIZER);
+            }
+            sets.update(&set.name, &current, &wanted).await.map(drop)
         })
     }
 

@@ -17,7 +17,6 @@ fn draft() -> Draft {
 fn originals() -> Originals {
     let selector = json!({
         CLUSTER_LABEL: "lab1",
-        DEPLOYMENT_LABEL: "workers",
         "topology.cluster.x-k8s.io/owned": "",
         "topology.cluster.x-k8s.io/deployment-name": "md-0",
     });
@@ -70,8 +69,7 @@ fn originals() -> Originals {
 fn a_copy_is_empty_and_selects_only_its_own_machines() {
     let copy = originals().deployment_for(&draft());
     assert_eq!(copy["spec"]["replicas"], 0);
-    let own =
-        json!({CLUSTER_LABEL: "lab1", POOL_LABEL: "workers", HOST_LABEL: "pv2", REVISION_LABEL: draft().revision});
+    let own = json!({CLUSTER_LABEL: "lab1", POOL_LABEL: "workers", HOST_LABEL: "pv2", REVISION_LABEL: draft().revision, DEPLOYMENT_LABEL: draft().name});
     assert_eq!(copy["spec"]["selector"], json!({"matchLabels": own}));
 }
 
@@ -111,12 +109,30 @@ fn no_copy_keeps_what_would_have_it_claimed_sized_or_rolled() {
 }
 
 #[test]
-fn the_machines_keep_the_topologys_labels() {
-    let copy = originals().deployment_for(&draft());
-    let labels = &copy["spec"]["template"]["metadata"]["labels"];
-    assert_eq!(labels["topology.cluster.x-k8s.io/owned"], "");
-    assert_eq!(labels["topology.cluster.x-k8s.io/deployment-name"], "md-0");
-    assert!(labels[DEPLOYMENT_LABEL].is_null());
+fn the_labels_that_the_source_selects_by_are_kept_for_the_machines_and_out_of_the_template() {
+    const OWNED: &str = "topology.cluster.x-k8s.io/owned";
+    let mut originals = originals();
+    let copy = originals.deployment_for(&draft());
+    assert!(!copy["spec"].to_string().contains("topology."), "{copy}");
+    assert_eq!(Vec::from_iter(withheld_labels(&copy).into_values()), ["md-0", ""]);
+
+    // A group that a release made gets there by a change in place, and is still in step with its source.
+    let mut released = copy.clone();
+    remove(&mut released["metadata"]["annotations"], &[MACHINE_LABELS]);
+    released["spec"]["template"]["metadata"]["labels"] =
+        originals.deployment["spec"]["template"]["metadata"]["labels"].clone();
+    json_patch::merge(
+        &mut released["spec"]["template"]["metadata"]["labels"],
+        &originals.labels(&draft()),
+    );
+    assert_eq!(settings_digest(&released), settings_digest(&copy));
+    shield(&mut released, &originals.deployment);
+    assert_eq!(released, copy);
+
+    originals.deployment["spec"]["selector"]["matchLabels"][DEPLOYMENT_LABEL] = "workers".into();
+    let copy = originals.in_step(&copy);
+    assert_eq!(copy["spec"]["template"]["metadata"]["labels"][OWNED], "");
+    assert_eq!(withheld_labels(&copy), Labels::new());
 }
 
 #[test]

@@ -1,12 +1,15 @@
 //! Cluster API's own kinds, v1beta1 and v1beta2. Where a field moved, both places are tried.
 
+use std::sync::Arc;
+
 use serde_json::Value;
 
-use super::{Fields, capmox, cappx, copies, selectors::label_selector, taint};
+use super::{Fields, capmox, cappx, copies, selectors::label_selector, taint, tools};
+use crate::model::base::labels::Labels;
 use crate::model::observed::{
     objects::{
         Amount, Cluster, ControlPlaneRef, DEPLOYMENT_LABEL, FieldManager, Machine, MachineDeployment, MachineSet,
-        MachineTemplateSpec, ObjectMeta, ObjectRef, SEEN_ON, Strategy,
+        MachineTemplateSpec, ObjectMeta, ObjectRef, SEEN_ON, Strategy, TOPOLOGY_FINALIZER,
     },
     pool::{MachineRule, POOL_HOSTS, REVISION_LABEL},
     removals::{DELETE_MACHINE, DeleteAnnotation, NODE_WHEN_MARKED, NodeWhenMarked, PendingRemovals, REMOVING},
@@ -120,6 +123,9 @@ pub fn deployment(deployment: Fields<'_>) -> MachineDeployment {
     };
     let is_copied_or_a_copy =
         annotations.contains_key(POOL_HOSTS) || deployment.entry("metadata.labels", REVISION_LABEL).is_some();
+    let withheld_labels = copies::withheld_labels(deployment.value());
+    let mut machine_labels = deployment.map("spec.template.metadata.labels");
+    machine_labels.extend(withheld_labels.clone());
     MachineDeployment {
         meta: ObjectMeta::default(),
         replacements: replacements(deployment),
@@ -138,7 +144,11 @@ pub fn deployment(deployment: Fields<'_>) -> MachineDeployment {
         controller_paused: has_paused_annotation(deployment),
         scheduler_hints: cappx::scheduler_hints(deployment.at("spec.template.metadata")),
         template_spec: template_spec(deployment),
-        machine_labels: deployment.map("spec.template.metadata.labels"),
+        selector: label_selector(deployment.at("spec.selector")),
+        machine_labels,
+        withheld_labels,
+        tool: tools::tool(deployment),
+        annotated_by_hand: tools::annotated_by_hand(deployment),
         machine_taints: deployment
             .items("spec.template.spec.taints")
             .filter_map(taint)
@@ -199,11 +209,19 @@ pub fn machine_set(set: Fields<'_>) -> MachineSet {
         blocked: why_blocked(set),
         template_spec: template_spec(set),
         deployment_label: deployment_label(set),
+        has_stray_finalizer: set
+            .strings("metadata.finalizers")
+            .iter()
+            .any(|name| name == TOPOLOGY_FINALIZER)
+            && set
+                .entry("metadata.labels", "topology.cluster.x-k8s.io/owned")
+                .is_none(),
     }
 }
 
-pub fn machine(machine: Fields<'_>) -> Machine {
+pub fn machine(machine: Fields<'_>, labels: Arc<Labels>) -> Machine {
     Machine {
+        labels,
         meta: ObjectMeta::default(),
         cluster: machine.key("spec.clusterName").unwrap_or_default(),
         proxmox_machine: machine.key("spec.infrastructureRef.name"),

@@ -1,9 +1,17 @@
 //! Label selectors and node selectors.
 
+use std::cell::OnceCell;
+
+use serde_json::Value;
+
 use crate::{
-    capi::fields::Fields,
+    capi::{fields::Fields, interner::Interner},
     model::base::selector::{Requirement, Selector},
 };
+
+pub fn of_deployment(deployment: &Value) -> Selector {
+    label_selector(Fields::new(deployment, None, &Interner::default(), &OnceCell::new()).at("spec.selector"))
+}
 
 pub fn label_selector(selector: Fields<'_>) -> Selector {
     let mut requirements = equalities(selector.at("matchLabels"));

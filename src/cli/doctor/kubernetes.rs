@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use super::{Findings, Level, annotating};
+use super::{Findings, Level};
 use crate::model::observed::pool::POOL_HOSTS;
 use crate::{
     capi::Need,
     model::{
         base::shell::quoted,
         groups::{
-            advice::proposed_sizes,
+            advice::{proposed_sizes, to_annotate},
             problems::{Problem, ProblemCode},
             selection::{SkipReason, SkippedDeployment},
         },
@@ -72,7 +72,7 @@ pub fn check(
             .machine_deployments
             .get(&policy.cluster.sibling(name));
         let lacks_sizes = deployment.filter(|_| *reason == SkipReason::NoMaxSize);
-        let fix = lacks_sizes.map(|deployment| annotating::instructions(deployment, &proposed_sizes(deployment)));
+        let fix = lacks_sizes.map(|deployment| to_annotate(deployment, &proposed_sizes(deployment)));
         findings.add(
             Level::Warning,
             "skipped",

@@ -1,8 +1,8 @@
 //! Checks of pools, and the way to a first one.
 
-use super::{Findings, Level, annotating};
+use super::{Findings, Level};
 use crate::model::{
-    groups::advice::proposed_sizes,
+    groups::advice::{proposed_sizes, to_annotate},
     observed::{annotations::MAX_SIZE, pool::POOL_HOSTS},
     snapshot::Snapshot,
     views::report::Report,
@@ -47,7 +47,7 @@ fn suggest_a_pool(findings: &mut Findings, snapshot: &Snapshot) {
         annotations.extend(proposed_sizes(only));
     }
     let name = only.meta.name();
-    let how = annotating::instructions(only, &annotations);
+    let how = to_annotate(only, &annotations);
     findings.add(
         Level::Warning,
         "pool",

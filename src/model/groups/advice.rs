@@ -1,8 +1,11 @@
-//! Advice on a MachineDeployment's size that is safe to follow to the letter.
+//! Advice on a MachineDeployment's annotations and size that is safe to follow to the letter.
 
-use crate::model::observed::{
-    annotations::{MAX_SIZE, MIN_SIZE, parse_size},
-    objects::MachineDeployment,
+use crate::model::{
+    base::shell::quoted,
+    observed::{
+        annotations::{MAX_SIZE, MIN_SIZE, parse_size},
+        objects::{MachineDeployment, Tool},
+    },
 };
 
 /// How far beyond today's size a proposed `max-size` lets it grow.
@@ -20,22 +23,63 @@ pub fn proposed_sizes(deployment: &MachineDeployment) -> Vec<(&'static str, Stri
     lacking_min.into_iter().chain([(MAX_SIZE, max.to_string())]).collect()
 }
 
+/// How to put annotations on it so that they stay. Whoever keeps it from a manifest may take off what is not in there.
+pub fn to_annotate(deployment: &MachineDeployment, annotations: &[(&str, String)]) -> String {
+    let cluster = &deployment.cluster;
+    let name = deployment.meta.name();
+    let lines =
+        |line: fn(&str, &str) -> String| String::from_iter(annotations.iter().map(|(key, value)| line(key, value)));
+    let yaml = lines(|key, value| format!("\n{key}: {value:?}"));
+    // Without the sizes, Cluster API would answer the loss of `replicas` with 1. So that goes in a second step.
+    let then = "\nOnce that is applied, take replicas";
+    match (&deployment.topology_name, deployment.tool) {
+        (Some(entry), _) => format!(
+            "In Cluster {}, add to the metadata.annotations of the entry {entry} of \
+             spec.topology.workers.machineDeployments:{yaml}{then} off the entry.",
+            cluster.name,
+        ),
+        (None, Some(Tool::Flux)) => {
+            format!("In Git, add to the metadata.annotations of {name}:{yaml}{then} out of that manifest.")
+        }
+        (None, Some(Tool::ArgoCd)) => format!(
+            "In Git, add to the metadata.annotations of {name}:{yaml}{then} out of that manifest, and list \
+             /spec/replicas in the Application's ignoreDifferences."
+        ),
+        (None, Some(Tool::Helm)) => format!(
+            "In its Helm chart or that chart's values, add to the metadata.annotations of {name}:{yaml}{then} out of the template."
+        ),
+        (None, Some(Tool::Terraform)) => format!(
+            "In its Terraform resource, add to the metadata.annotations of {name}:{}{then} out of the manifest.",
+            lines(|key, value| format!("\n{key:?} = {value:?}"))
+        ),
+        (None, None) => format!(
+            "kubectl -n {} annotate machinedeployment {}{}",
+            quoted(cluster.namespace.as_deref().unwrap_or_default()),
+            quoted(name),
+            lines(|key, value| format!(" {key}={}", quoted(value))),
+        ),
+    }
+}
+
 /// When `replicas` is removed, Cluster API fills it in again: with 1 unless both size annotations are there, and
-/// otherwise with no more than `max-size`. So those may have to come first. `removal` begins in lower case.
+/// otherwise with no more than `max-size`. So those may have to come first. One that was set by hand does not count,
+/// as the tool that applies the removal may take it off. `removal` begins in lower case.
 pub fn to_give_up_replicas(deployment: &MachineDeployment, removal: &str) -> String {
     let replicas = deployment.replicas;
+    let is_by_hand = |annotation| deployment.annotated_by_hand.contains(&annotation);
     let mut first = Vec::new();
-    if !deployment.annotations.contains_key(MIN_SIZE) {
-        first.push(format!("{MIN_SIZE}=0"));
+    if !deployment.annotations.contains_key(MIN_SIZE) || is_by_hand(MIN_SIZE) {
+        first.push(format!("{MIN_SIZE}={}", size(deployment, MIN_SIZE).unwrap_or(0)));
     }
-    if size(deployment, MAX_SIZE).is_none_or(|max| max < replicas) {
-        first.push(format!("{MAX_SIZE}={}", replicas.max(1)));
+    let max = size(deployment, MAX_SIZE);
+    if max.is_none_or(|max| max < replicas) || is_by_hand(MAX_SIZE) {
+        first.push(format!("{MAX_SIZE}={}", max.unwrap_or(1).max(replicas)));
     }
     if first.is_empty() {
-        return format!("Keep both size annotations, and {removal}.");
+        return format!("Keep both size annotations in the manifest, and {removal}.");
     }
     format!(
-        "First apply the annotation {}, or Cluster API will change the size. Then {removal}.",
+        "First add the annotation {} to the manifest and apply it, or Cluster API will change the size. Then {removal}.",
         first.join(" and ")
     )
 }

@@ -13,7 +13,7 @@ use super::{
     newcomers::Newcomers,
     node_template::{NodeTemplate, Samples, is_extended_resource},
     own_limits,
-    pools::{Membership, Terms},
+    pools::{Membership, Terms, ownership},
     problems::{self, Problem},
     verdict::{self, Evidence, Grounds, Objection, Occasion, drain::Draining},
 };
@@ -39,7 +39,10 @@ use crate::model::{
         volumes::DISCARD_LOCAL_VOLUMES,
         world::World,
     },
-    resolve::{links::MachineLinks, owners::Owners, placement::Placement, rollout::why_blocked, volumes::Volumes},
+    resolve::{
+        adoption::Stray, links::MachineLinks, owners::Owners, placement::Placement, rollout::why_blocked,
+        volumes::Volumes,
+    },
 };
 
 #[derive(Clone, Debug)]
@@ -79,6 +82,7 @@ pub struct ClusterContext<'a> {
     pub owners: &'a Owners<'a>,
     pub machines: &'a [MachineLinks],
     pub volumes: &'a Volumes<'a>,
+    pub strays: &'a [Stray<'a>],
     pub draining: Draining,
     pub admission: AdmissionRule,
     pub ledger: &'a Ledger,
@@ -134,6 +138,11 @@ impl NodeGroup {
             holds.push(Hold::new(HoldReason::Unreadable, why, "Correct that object."));
         }
         holds.extend(holds::of_group(world, owners, deployment, &members));
+        if let Some(hold) = ownership::hold(deployment, cluster.strays, world) {
+            // To Cluster API it is a rollout, but not one to let finish.
+            holds.retain(|hold| hold.reason != HoldReason::Rollout);
+            holds.push(hold);
+        }
         holds.sort_by_key(|hold| hold.reason.precedence());
         // What holds a whole pool is one problem of the pool's, and not one for each group.
         let own_holds = holds.clone();
@@ -215,6 +224,13 @@ impl NodeGroup {
 
     pub fn name(&self) -> &str {
         self.deployment.meta.name()
+    }
+
+    /// The pool whose replacements it shares in. The groups of a pool that has ended share in those outside the pools,
+    /// since their workers go back to its former source.
+    pub fn living_pool(&self) -> Option<&str> {
+        let membership = self.pool.as_ref().filter(|membership| !membership.has_ended)?;
+        Some(&membership.pool)
     }
 
     pub fn target(&self) -> u32 {

@@ -37,6 +37,7 @@ pub enum HoldReason {
     Topology,
     Unreadable,
     UnreadyNodes,
+    WrongOwner,
     WrongWorkloadCluster,
 }
 
@@ -47,6 +48,7 @@ impl HoldReason {
         Self::WrongWorkloadCluster,
         Self::UnreadyNodes,
         Self::Paused,
+        Self::WrongOwner,
         Self::Topology,
         Self::Unreadable,
         Self::Contested,
@@ -71,6 +73,7 @@ impl HoldReason {
             | Self::WrongWorkloadCluster
             | Self::UnreadyNodes
             | Self::Paused
+            | Self::WrongOwner
             | Self::Topology
             | Self::Unreadable => true,
             Self::Contested

@@ -1,5 +1,6 @@
 //! What belonging to a pool does to a group: one size for all, and growth only in the current host groups.
 
+pub mod ownership;
 pub mod problems;
 
 use std::collections::BTreeMap;
@@ -36,6 +37,8 @@ pub struct Membership {
     pub pool: String,
     pub role: Role,
     pub host: Option<HostName>,
+    /// The pool's source or its annotation is gone.
+    pub has_ended: bool,
     /// What it adds to the pool's size.
     pub size: u32,
 }
@@ -109,6 +112,7 @@ pub fn terms<'a>(
                 pool: pool.name.clone(),
                 role: member.role,
                 host: member.host.clone(),
+                has_ended: pool.has_ended(),
                 size: *size,
             },
             is_pinned,

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use strum::{Display, IntoStaticStr, VariantArray};
 
 use super::{
-    advice::to_end_a_contest,
+    advice::{to_annotate, to_end_a_contest},
     holds::{Hold, HoldReason},
     member::Member,
     node_template::unreadable_bootstrap,
@@ -37,6 +37,7 @@ const CCM_PATIENCE: Duration = Duration::from_secs(120);
 #[strum(serialize_all = "kebab-case", const_into_str)]
 pub enum ProblemCode {
     AnnotationIgnored,
+    AnnotationsByHand,
     ApiUnreachable,
     AutoscalerHalted,
     AutoscalerMayHalt,
@@ -52,7 +53,10 @@ pub enum ProblemCode {
     NeverStarted,
     NoDrain,
     OptionsResetStartupTime,
+    OrphanedNode,
+    OrphanedVm,
     PoolAbandoned,
+    PoolAdoptable,
     PoolHostLeftOut,
     PoolHostUnknown,
     PoolNameTaken,
@@ -68,6 +72,7 @@ pub enum ProblemCode {
     Unreadable,
     UnreadyNodes,
     VolumesHidden,
+    WrongOwner,
     WrongWorkloadCluster,
 }
 
@@ -80,6 +85,7 @@ impl ProblemCode {
             | Self::KeepingFailed
             | Self::MachineFailed
             | Self::NoDrain
+            | Self::WrongOwner
             | Self::NeverJoined
             | Self::NeverStarted
             | Self::PoolUnreadable
@@ -106,6 +112,10 @@ impl ProblemCode {
             | Self::ForeignMark
             | Self::OptionsResetStartupTime
             | Self::ReplicasContested
+            | Self::AnnotationsByHand
+            | Self::OrphanedNode
+            | Self::OrphanedVm
+            | Self::PoolAdoptable
             | Self::VolumesHidden
             | Self::UnknownHost => false,
         }
@@ -157,6 +167,17 @@ pub fn of_group(
             ProblemCode::ReplicasContested,
             format!("field manager {manager} also sets replicas"),
             to_end_a_contest(deployment),
+        ));
+    }
+    if let Some(tool) = deployment.tool.filter(|_| !deployment.annotated_by_hand.is_empty()) {
+        let with_its_value = |key: &&'static str| Some((*key, deployment.annotations.get(*key)?.clone()));
+        problems.push(Problem::new(
+            ProblemCode::AnnotationsByHand,
+            format!("{tool} keeps it, and can take off the annotations that were set with kubectl"),
+            to_annotate(
+                deployment,
+                &Vec::from_iter(deployment.annotated_by_hand.iter().filter_map(with_its_value)),
+            ),
         ));
     }
     if !settings.disregarded.is_empty() {

@@ -11,11 +11,15 @@ use super::{
 use crate::model::base::{
     ids::{Digest, HostName, ObjectKey, Uid},
     labels::{Labels, Taint},
+    selector::Selector,
 };
 
 /// Cluster API puts these on MachineSets and Machines.
 pub const CLUSTER_LABEL: &str = "cluster.x-k8s.io/cluster-name";
 pub const DEPLOYMENT_LABEL: &str = "cluster.x-k8s.io/deployment-name";
+
+/// A ClusterClass's topology puts this on each MachineSet that has its label.
+pub const TOPOLOGY_FINALIZER: &str = "machineset.topology.cluster.x-k8s.io";
 
 /// On a Machine whose VM has migrated, as `<host> <time>`. Any change to a Machine makes CAPMOX look for its VM again.
 pub const SEEN_ON: &str = "pve-autoscaler/seen-on";
@@ -116,12 +120,20 @@ pub struct MachineDeployment {
     pub controller_paused: bool,
     pub template_spec: MachineTemplateSpec,
     pub scheduler_hints: SchedulerHints,
+    pub selector: Selector,
+    /// Its template's, and the withheld ones.
     pub machine_labels: Labels,
+    /// Of a host group: those that we put on its Machines ourselves.
+    pub withheld_labels: Labels,
     pub machine_taints: Vec<Taint>,
     pub rollout_after: Option<Timestamp>,
     pub strategy: Strategy,
     /// Its entry in the Cluster's topology.
     pub topology_name: Option<String>,
+    /// The tool that keeps it in step with a manifest.
+    pub tool: Option<Tool>,
+    /// Those of our settings that were put on it with `kubectl`, and come from no manifest.
+    pub annotated_by_hand: Vec<&'static str>,
     /// Field managers that own `spec.replicas`.
     pub replica_managers: Vec<FieldManager>,
     /// Each time that another manager took `replicas` from us since we started.
@@ -136,6 +148,15 @@ impl MachineDeployment {
         }
         self.strategy.max_surge(self.replicas).min(self.replicas)
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, strum::Display)]
+pub enum Tool {
+    Flux,
+    #[strum(serialize = "Argo CD")]
+    ArgoCd,
+    Helm,
+    Terraform,
 }
 
 /// How fast Machines may be replaced.
@@ -216,6 +237,8 @@ pub struct MachineSet {
     pub blocked: Option<String>,
     pub template_spec: MachineTemplateSpec,
     pub deployment_label: Option<String>,
+    /// It has a topology's finalizer and not its label, so nothing will ever take that finalizer off.
+    pub has_stray_finalizer: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -229,6 +252,7 @@ pub struct Machine {
     pub delete_annotation: Option<DeleteAnnotation>,
     /// Missing beside a mark that version 0.1.0 wrote.
     pub node_when_marked: Option<NodeWhenMarked>,
+    pub labels: Arc<Labels>,
     pub control_plane: bool,
     /// A condition, such as disk pressure, makes Cluster API prefer it when it scales down.
     pub unhealthy: bool,

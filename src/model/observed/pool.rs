@@ -5,7 +5,7 @@ use regex_lite::Regex;
 
 use super::{
     annotations::{GroupSettings, MAX_SIZE, parse_size},
-    objects::{MachineDeployment, ObjectMeta},
+    objects::{CLUSTER_LABEL, DEPLOYMENT_LABEL, MachineDeployment, ObjectMeta},
 };
 use crate::model::base::{
     ids::{Digest, HostName, ObjectKey},
@@ -28,6 +28,9 @@ pub const BOOTSTRAP_SYNCED: &str = "pve-autoscaler/bootstrap-synced";
 
 /// On everything that we make: its own name. A copy that somebody makes of it has our labels, and another name.
 pub const MADE_AS: &str = "pve-autoscaler/made-as";
+
+/// On a host group, as a JSON object: the labels that its Machines get from us, and not from its template.
+pub const MACHINE_LABELS: &str = "pve-autoscaler/machine-labels";
 
 /// The source's name becomes a label's value.
 const LONGEST_SOURCE_NAME: usize = 63;
@@ -88,6 +91,24 @@ impl MachineDeployment {
     pub fn is_host_group(&self) -> bool {
         matches!(self.pool_tie(), Some(PoolTie::HostGroup { .. }))
     }
+}
+
+/// Those of a host group's Machine labels that must stay out of its template, given its source's selector.
+///
+/// A MachineSet has its template's labels, and a MachineDeployment adopts any set without an owner that its selector
+/// matches. After a restore no set has an owner, so the source would take the host groups' and scale them to 0.
+pub fn labels_to_withhold(source: &Selector, labels: &Labels) -> Labels {
+    let required = || source.0.iter().filter(|requirement| !requirement.negated);
+    // Cluster API gives each set its own MachineDeployment's name, so such a selector matches no other's.
+    let names_the_source =
+        required().any(|requirement| requirement.key == DEPLOYMENT_LABEL && requirement.values.is_some());
+    let is_in_its_own_selector =
+        |key: &str| [CLUSTER_LABEL, DEPLOYMENT_LABEL, POOL_LABEL, HOST_LABEL, REVISION_LABEL].contains(&key);
+    let mut withheld = labels.clone();
+    withheld.retain(|key, _| {
+        !names_the_source && !is_in_its_own_selector(key) && required().any(|requirement| requirement.key == *key)
+    });
+    withheld
 }
 
 /// What a user set on a pool's source.

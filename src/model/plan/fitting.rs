@@ -265,7 +265,7 @@ pub fn takes_a_replacement(group: &NodeGroup) -> bool {
     group.room_for_surge() > 0 && !group.is_at_its_maximum()
 }
 
-fn why_it_takes_none(group: &NodeGroup) -> String {
+pub fn why_it_takes_none(group: &NodeGroup) -> String {
     let maximum = group.limits.iter().find(|limit| limit.name == LimitName::MaxSize);
     match maximum.filter(|_| group.is_at_its_maximum()) {
         Some(limit) => format!("{} has no room, by {}: {}", group.name(), limit.name, limit.detail),

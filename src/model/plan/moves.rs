@@ -27,6 +27,9 @@ pub fn is_on_a_draining_host(member: &Member, world: &World) -> bool {
 pub fn destinations<'a>(snapshot: &'a Snapshot, group: &NodeGroup) -> Vec<&'a NodeGroup> {
     let world = &snapshot.world;
     let is_its_kind = |other: &NodeGroup| match (&group.pool, &other.pool) {
+        (Some(ours), None) if ours.has_ended => {
+            other.name() == ours.pool && rival_manager(&other.deployment, world.now).is_none()
+        }
         (Some(ours), Some(theirs)) => ours.pool == theirs.pool && theirs.role == Role::Current,
         // Another manager of `replicas` would take the new Machine away again.
         _ => look_alikes::are(group, other, world) && rival_manager(&other.deployment, world.now).is_none(),
@@ -39,6 +42,10 @@ pub fn destinations<'a>(snapshot: &'a Snapshot, group: &NodeGroup) -> Vec<&'a No
 
 pub fn why_it_has_no_destination(group: &NodeGroup) -> String {
     match &group.pool {
+        Some(membership) if membership.has_ended => format!(
+            "pool {} has ended, and no group of that name can take its workers back",
+            membership.pool
+        ),
         Some(membership) => format!(
             "pool {} cannot avoid the host, as it has no group on another that is not draining",
             membership.pool
@@ -65,7 +72,7 @@ pub fn draining<'a>(snapshot: &'a Snapshot, group: &'a NodeGroup) -> Vec<Candida
 /// The Machines that the pool's request names, and that are still there.
 pub fn rebalancing<'a>(snapshot: &'a Snapshot, pool: &'a Pool) -> Vec<Candidate<'a>> {
     let world = &snapshot.world;
-    let Some(request) = pool.active().and_then(|active| world.rebalance(&active.source)) else {
+    let Some(request) = pool.origin().and_then(|source| world.rebalance(source)) else {
         return Vec::new();
     };
     let mut candidates = Vec::new();
@@ -109,18 +116,21 @@ pub fn next_outside_pools(snapshot: &Snapshot) -> Next {
     replacement::next(&snapshot.world, &outside_pools(snapshot))
 }
 
-/// The groups that are in no pool have one campaign between them, since an edit can change
+/// The groups that are in no living pool have one campaign between them, since an edit can change
 /// which of them look the same while a replacement is under way.
 pub fn outside_pools(snapshot: &Snapshot) -> Campaign<'_> {
     let world = &snapshot.world;
-    let groups = Vec::from_iter(snapshot.groups.iter().filter(|group| group.pool.is_none()));
+    let groups = Vec::from_iter(snapshot.groups.iter().filter(|group| group.living_pool().is_none()));
     let mut destinations = groups.clone();
-    destinations.retain(|group| avoids_draining_hosts(group, world));
+    destinations.retain(|group| group.pool.is_none() && avoids_draining_hosts(group, world));
+    let mut candidates = drained_among(snapshot, groups.iter().copied());
+    let ended = snapshot.pools.iter().filter(|pool| pool.has_ended());
+    candidates.extend(ended.flat_map(|pool| rebalancing(snapshot, pool)));
     Campaign {
-        candidates: drained_among(snapshot, groups.iter().copied()),
+        candidates,
         groups,
         destinations,
-        // Each group has its own.
+        // Each group has its own. The workers of a pool that has ended go one at a time.
         max_surge: 0,
         max_unavailable: 0,
         pause: None,
@@ -129,7 +139,7 @@ pub fn outside_pools(snapshot: &Snapshot) -> Campaign<'_> {
 
 /// Whether a group outside the pools has a replacement to finish, or a failure to forget.
 pub fn has_record_outside_pools(snapshot: &Snapshot) -> bool {
-    let mut groups = snapshot.groups.iter().filter(|group| group.pool.is_none());
+    let mut groups = snapshot.groups.iter().filter(|group| group.living_pool().is_none());
     groups.any(|group| group.deployment.replacements != Replacements::default())
 }
 

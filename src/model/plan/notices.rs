@@ -46,7 +46,7 @@ pub fn plan(snapshot: &Snapshot) -> Vec<(Arc<MachineDeployment>, Edit)> {
                 .contains_key(DRAINING)
                 .then_some(Edit::Remove(DRAINING))
         } else {
-            let pool = group.pool.as_ref().map(|membership| membership.pool.as_str());
+            let pool = group.living_pool();
             let waiting = waits.entry(pool).or_insert_with(|| waiting(snapshot, pool));
             notify(snapshot, group, &candidates, waiting.clone())
         };

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use super::{
     moves,
     replacement::{self, Campaign, Candidate, Next, WaitReason, Waiting},
+    shielding::{self, Shielding},
 };
 use crate::model::{
     base::{
@@ -25,7 +26,10 @@ use crate::model::{
         replacements::Replacements,
         world::World,
     },
-    resolve::pools::{ActivePool, Pool, PoolState, Role, drafts::Draft, has_left_pve},
+    resolve::{
+        adoption,
+        pools::{ActivePool, Pool, PoolState, Role, drafts::Draft, has_left_pve},
+    },
     snapshot::Snapshot,
 };
 
@@ -43,6 +47,7 @@ pub enum Upkeep {
     PassOn(ObjectKey, Extent),
     /// Fetch the source's bootstrap template, since no watch shows it.
     ReadBootstrap,
+    Shield(Shielding),
     Delete(GroupId),
     /// Delete this template, whose group is gone, and with a machine template its bootstrap template. Cluster API
     /// makes the Cluster their owner, so the garbage collector never would.
@@ -57,6 +62,7 @@ pub fn needs_attention(snapshot: &Snapshot, pool: &Pool) -> bool {
     let is_replacing = snapshot.groups_of(pool).any(has_record)
         || is_upgrading(snapshot, pool)
         || !moves::of_pool(snapshot, pool).is_empty();
+    let is_replacing = is_replacing && !pool.has_ended();
     has_failed || is_replacing || !upkeep(snapshot, pool).is_empty()
 }
 
@@ -82,7 +88,11 @@ pub fn upkeep(snapshot: &Snapshot, pool: &Pool) -> Vec<Upkeep> {
             .flat_map(|active| &active.hosts)
             .filter_map(|host| host.draft.as_ref()),
     );
-    let mut steps = Vec::new();
+    // Whatever else is written to a group takes the labels out of its template too, so its Machines get them first. A
+    // finalizer needs a right of its own, and comes last so that a refusal stops nothing else.
+    let is_a_finalizer = |step: &Shielding| matches!(step, Shielding::Unfinalize(_));
+    let (finalizers, labels): (Vec<_>, Vec<_>) = shielding::plan(snapshot, pool).into_iter().partition(is_a_finalizer);
+    let mut steps = Vec::from_iter(labels.into_iter().map(Upkeep::Shield));
     if let Some(active) = pool.active() {
         steps.extend(is_bootstrap_read_due(pool, active, world).then_some(Upkeep::ReadBootstrap));
         let due = drafts.iter().filter(|draft| needs_writing(draft, pool, active, world));
@@ -93,6 +103,18 @@ pub fn upkeep(snapshot: &Snapshot, pool: &Pool) -> Vec<Upkeep> {
     steps.extend(spent.map(|group| Upkeep::Delete(group.id.clone())));
 
     steps.extend(sweeps(pool, &drafts, world));
+    steps.extend(finalizers.into_iter().map(Upkeep::Shield));
+
+    // A stray MachineSet needs its group and its templates to go back to. A new, empty group would scale it to 0.
+    for stray in adoption::strays(world) {
+        let name = &*stray.group.name;
+        steps.retain(|step| match step {
+            Upkeep::Write(draft) => draft.name != name || draft.existing(world).is_some(),
+            Upkeep::Delete(id) => *id != GroupId::new(&world.policy.namespace, name),
+            Upkeep::Sweep(_, template) => template != stray.group,
+            Upkeep::PassOn(..) | Upkeep::ReadBootstrap | Upkeep::Shield(_) => true,
+        });
+    }
     steps
 }
 
@@ -231,9 +253,12 @@ pub fn next_in(snapshot: &Snapshot, pool: Option<&str>) -> Next {
     }
 }
 
-/// The next step of the pool's upgrade, drain or rebalancing. They share one `maxSurge`. A pool that is gone or cannot
-/// be read only winds up what was under way.
+/// The next step of the pool's upgrade, drain or rebalancing. They share one `maxSurge`. A pool that cannot be read
+/// only winds up what was under way.
 pub fn next_replacement(snapshot: &Snapshot, pool: &Pool) -> Next {
+    if pool.has_ended() {
+        return moves::next_outside_pools(snapshot);
+    }
     let (campaign, held_back) = campaign(snapshot, pool);
     match (replacement::next(&snapshot.world, &campaign), held_back) {
         (Next::Done, Some(waiting)) => Next::Wait(waiting),
@@ -243,10 +268,8 @@ pub fn next_replacement(snapshot: &Snapshot, pool: &Pool) -> Next {
 
 /// Every Machine of the cluster that is to be replaced.
 pub fn candidates(snapshot: &Snapshot) -> Vec<Candidate<'_>> {
-    let of_pools = snapshot
-        .pools
-        .iter()
-        .flat_map(|pool| campaign(snapshot, pool).0.candidates);
+    let living = snapshot.pools.iter().filter(|pool| !pool.has_ended());
+    let of_pools = living.flat_map(|pool| campaign(snapshot, pool).0.candidates);
     of_pools.chain(moves::outside_pools(snapshot).candidates).collect()
 }
 
@@ -316,6 +339,12 @@ fn why_it_keeps_its_machines(host: &str, active: &ActivePool, world: &World) -> 
 fn pause(source: &NodeGroup, world: &World) -> Option<Waiting> {
     if source.deployment.paused {
         return Some(Waiting::new(WaitReason::Operator, "the source is paused"));
+    }
+    if source.is_held_for(HoldReason::WrongOwner) {
+        return Some(Waiting::new(
+            WaitReason::Hold,
+            "the source has adopted a host group's MachineSet",
+        ));
     }
     let is_stuck = |member: &Member| {
         let is_overdue =

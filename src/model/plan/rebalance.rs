@@ -1,9 +1,10 @@
-//! Which of a pool's Machines to move, and where to, so that its hosts have equally many.
+//! Which of a pool's Machines to move, and where to, so that its hosts have equally many. Those of a pool that has
+//! ended all go back to its former source.
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use super::{
-    fitting::takes_a_replacement,
+    fitting::{takes_a_replacement, why_it_takes_none},
     moves::{self, Purpose},
     pool::{has_role, is_upgrading},
     replacement::Candidate,
@@ -12,6 +13,7 @@ use super::{
 use crate::model::{
     base::ids::{HostName, Uid},
     groups::{group::NodeGroup, member::Member},
+    observed::annotations::MAX_SIZE,
     resolve::pools::{Pool, Role},
     snapshot::Snapshot,
 };
@@ -36,7 +38,16 @@ pub struct PlannedMove {
 /// The pool's Nodes must have been surveyed. The error says why it cannot be done now.
 pub fn plan(snapshot: &Snapshot, pool: &Pool) -> Result<Rebalancing, String> {
     let name = &pool.name;
-    if pool.active().is_none() || !pool.has_host_groups() {
+    let heir = snapshot
+        .groups
+        .iter()
+        .find(|group| pool.has_ended() && group.name() == name);
+    if pool.has_ended() && heir.is_none() {
+        return Err(format!(
+            "pool {name} has ended, and its workers can only go to a MachineDeployment {name} that has the annotation {MAX_SIZE}"
+        ));
+    }
+    if (pool.active().is_none() && heir.is_none()) || !pool.has_host_groups() {
         return Err(format!(
             "pool {name} has no host groups that can grow; see `pve-autoscaler doctor`"
         ));
@@ -49,6 +60,7 @@ pub fn plan(snapshot: &Snapshot, pool: &Pool) -> Result<Rebalancing, String> {
     }
     if snapshot
         .groups_of(pool)
+        .chain(heir)
         .any(|group| !group.deployment.replacements.entries.is_empty())
     {
         return Err(format!(
@@ -73,6 +85,15 @@ pub fn plan(snapshot: &Snapshot, pool: &Pool) -> Result<Rebalancing, String> {
         let now = Snapshot::build(world.clone());
         rebalancing.sizes = sizes(&now, pool);
         let Some(choice) = choose(&now, pool, &movable, &rebalancing.sizes) else {
+            if let Some(heir) = heir.and_then(|heir| now.group(&heir.id)) {
+                let left = now
+                    .groups_of(pool)
+                    .flat_map(NodeGroup::staying)
+                    .filter(|member| movable.contains(member.uid()));
+                rebalancing
+                    .kept
+                    .extend(left.map(|member| (member.name().to_owned(), why_it_takes_none(heir))));
+            }
             return Ok(rebalancing);
         };
         world = what_if::without_machine(&world, choice.group, choice.member);
@@ -121,7 +142,11 @@ fn why_it_stays(snapshot: &Snapshot, group: &NodeGroup, member: &Member) -> Opti
 fn sizes(snapshot: &Snapshot, pool: &Pool) -> BTreeMap<HostName, u32> {
     let current = snapshot.groups_of(pool).filter(|group| has_role(group, Role::Current));
     let mut sizes = BTreeMap::from_iter(current.flat_map(|group| &group.hosts).map(|host| (host.clone(), 0)));
-    let members = snapshot.groups_of(pool).flat_map(NodeGroup::staying);
+    let heir = snapshot
+        .groups
+        .iter()
+        .filter(|group| pool.has_ended() && group.name() == pool.name);
+    let members = snapshot.groups_of(pool).chain(heir).flat_map(NodeGroup::staying);
     for host in members.filter_map(|member| member.host(&snapshot.world.pve)) {
         *sizes.entry(host.clone()).or_default() += 1;
     }

@@ -32,7 +32,10 @@ pub enum PoolState {
         why: String,
     },
     /// The source or its annotation is gone.
-    Abandoned,
+    Abandoned {
+        /// The source, if only its annotation is gone. It is an ordinary group again.
+        former_source: Option<Arc<MachineDeployment>>,
+    },
 }
 
 #[derive(Clone, Debug)]
@@ -99,8 +102,18 @@ impl Pool {
             .find(|found| found.pool_tie() == Some(PoolTie::Source));
         let state = match source {
             Some(source) if !is_selected(source) => return None,
-            Some(source) if source.meta.deleting => PoolState::Abandoned,
-            None => PoolState::Abandoned,
+            Some(source) if source.meta.deleting => PoolState::Abandoned { former_source: None },
+            None => {
+                let of_that_name = world
+                    .inventory
+                    .machine_deployments
+                    .get(&world.policy.cluster.sibling(name));
+                let is_usable =
+                    |found: &&Arc<MachineDeployment>| found.cluster == world.policy.cluster && !found.meta.deleting;
+                PoolState::Abandoned {
+                    former_source: of_that_name.filter(is_usable).cloned(),
+                }
+            }
             Some(source) => match ActivePool::resolve(source, world) {
                 Ok(active) => PoolState::Active(active),
                 Err(why) => PoolState::Faulty {
@@ -116,10 +129,10 @@ impl Pool {
                 (PoolTie::HostGroup { host, revision, .. }, PoolState::Active(active)) => {
                     (active.role_of(deployment, host, revision, world), Some(host.into()))
                 }
-                (PoolTie::HostGroup { .. }, PoolState::Abandoned) if !is_selected(deployment) => continue,
+                (PoolTie::HostGroup { .. }, PoolState::Abandoned { .. }) if !is_selected(deployment) => continue,
                 (PoolTie::HostGroup { host, .. }, _) => (Role::Departed, Some(host.into())),
                 // With no pool to join, these are ordinary groups again.
-                (_, PoolState::Abandoned) => continue,
+                (_, PoolState::Abandoned { .. }) => continue,
                 (PoolTie::Source, _) => (Role::Source, None),
                 (PoolTie::HandMade { .. }, _) => (Role::HandMade, None),
             };
@@ -151,8 +164,20 @@ impl Pool {
     pub fn source(&self) -> Option<&Arc<MachineDeployment>> {
         match &self.state {
             PoolState::Active(ActivePool { source, .. }) | PoolState::Faulty { source, .. } => Some(source),
-            PoolState::Abandoned => None,
+            PoolState::Abandoned { .. } => None,
         }
+    }
+
+    /// Its source, or the MachineDeployment that was.
+    pub fn origin(&self) -> Option<&Arc<MachineDeployment>> {
+        match &self.state {
+            PoolState::Abandoned { former_source } => former_source.as_ref(),
+            _ => self.source(),
+        }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        matches!(self.state, PoolState::Abandoned { .. })
     }
 
     /// Until it has, the source is the ordinary group that it was. So it is without the rights, and in a dry run.

@@ -1,8 +1,14 @@
 //! What we tell people to do, where following it to the letter could do harm.
 
+use serde_json::json;
+
 use super::fixture::*;
+use crate::capi::parse::Parser;
 use crate::model::{
-    groups::advice::{proposed_sizes, to_end_a_contest},
+    groups::{
+        advice::{proposed_sizes, to_annotate, to_end_a_contest},
+        problems::ProblemCode,
+    },
     resolve::template_copies::{CopyCommands, spare_vmids},
     views::report::Report,
 };
@@ -129,4 +135,57 @@ fn a_host_that_cannot_be_read_gives_its_group_no_placeholder_for_room() {
     let counts = |limits: &[Limit]| limits.iter().filter(|limit| limit.nodes == Some(1000)).count();
     let report = Report::new(&world.snapshot(), Vec::new(), NOW);
     assert!(counts(&world.group("a").limits) > 0 && counts(&report.groups[0].limits) == 0);
+}
+
+/// A MachineDeployment of 8 whose size annotations `by` has set, and whose `replicas` is `manager`'s.
+fn kept_by(manager: &str, by: &str) -> World {
+    let owned = json!({"f:metadata": {"f:annotations": {format!("f:{MIN_SIZE}"): {}, format!("f:{MAX_SIZE}"): {}}}});
+    let managers = json!([
+        {"manager": manager, "operation": "Apply", "fieldsV1": {"f:spec": {"f:replicas": {}}}},
+        {"manager": by, "fieldsV1": owned},
+    ]);
+    let metadata = json!({"name": "a", "namespace": "default", "annotations": {MIN_SIZE: "2", MAX_SIZE: "20"}, "managedFields": managers});
+    let mut world = group_of_eight();
+    let deployment = json!({"metadata": metadata, "spec": {"clusterName": "lab1", "replicas": 8}});
+    world.put(Parser::default().parse(Kind::MachineDeployment, &deployment));
+    world
+}
+
+#[test]
+fn annotations_are_advised_in_the_form_that_their_keeper_leaves_alone() {
+    for (manager, expected) in [
+        ("kubectl", "kubectl -n default annotate machinedeployment a key=2"),
+        (
+            "kustomize-controller",
+            "In Git, add to the metadata.annotations of a:\nkey: \"2\"",
+        ),
+        ("argocd-controller", "ignoreDifferences"),
+        ("helm", "In its Helm chart"),
+        ("Terraform", "\n\"key\" = \"2\""),
+    ] {
+        let advice = to_annotate(&kept_by(manager, manager).group("a").deployment, &[("key", "2".into())]);
+        assert!(advice.contains(expected), "{manager}: {advice}");
+    }
+}
+
+/// Flux takes off what `kubectl annotate` has added. With `replicas` gone too, Cluster API would make 8 workers 1.
+#[test]
+fn sizes_that_were_set_by_hand_go_into_the_manifest_before_replicas_leaves_it() {
+    for (by, is_by_hand) in [("kubectl-annotate", true), ("kustomize-controller", false)] {
+        let group = kept_by("kustomize-controller", by).group("a");
+        let advice = to_end_a_contest(&group.deployment);
+        assert_eq!(
+            advice.contains("min-size=2 and") && advice.contains("max-size=20"),
+            is_by_hand,
+            "{advice}"
+        );
+        let problem = group
+            .problems
+            .iter()
+            .find(|problem| problem.code == ProblemCode::AnnotationsByHand);
+        assert_eq!(
+            problem.is_some_and(|problem| problem.fix.contains("max-size: \"20\"")),
+            is_by_hand
+        );
+    }
 }

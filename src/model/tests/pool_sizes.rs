@@ -137,9 +137,5 @@ fn without_its_annotation_a_pool_keeps_its_machines_and_only_shrinks() {
     let [problem] = &snapshot.cluster_problems[..] else {
         panic!("{:?}", snapshot.cluster_problems)
     };
-    assert!(
-        problem
-            .fix
-            .contains("delete machinedeployments -l pve-autoscaler/pool=workers,")
-    );
+    assert_eq!(problem.code.into_str(), "pool-abandoned");
 }

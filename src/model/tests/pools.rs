@@ -18,6 +18,7 @@ fn upkeep(world: &World) -> String {
         Upkeep::Write(draft) => format!("write {} from {}", draft.host, draft.template.unwrap().vmid),
         Upkeep::PassOn(_, extent) => format!("pass on {extent:?}"),
         Upkeep::ReadBootstrap => "read bootstrap".to_owned(),
+        Upkeep::Shield(_) => "shield".to_owned(),
         Upkeep::Delete(id) => format!("delete {}", world.describe(&id)),
         Upkeep::Sweep(..) => "sweep".to_owned(),
     });

@@ -82,6 +82,40 @@ fn the_sources_own_machines_all_move() {
     assert_eq!(outcome(&world.surveyed()), "4 to [2, 2]");
 }
 
+fn ended() -> World {
+    let mut world = World::with_a_pool([2, 1]).surveyed();
+    world.deployment(POOL).annotations.remove(POOL_HOSTS);
+    world
+}
+
+#[test]
+fn the_workers_of_an_ended_pool_go_back_to_its_source() {
+    check(
+        &ended(),
+        outcome,
+        &[
+            ("all", |_| {}, "3 to [3]"),
+            ("within its maximum", |w| w.annotate(POOL, MAX_SIZE, "2"), "2 to [2, 1]"),
+            (
+                "it is no group",
+                |w| w.deployment(POOL).annotations.clear(),
+                "pool workers has ended, and its workers can only go to a MachineDeployment workers that has the \
+                 annotation cluster.x-k8s.io/cluster-api-autoscaler-node-group-max-size",
+            ),
+        ],
+    );
+}
+
+#[test]
+fn an_ended_pool_is_pointed_to_rebalance_and_not_to_a_deletion() {
+    let snapshot = ended().snapshot();
+    let fix = &snapshot.cluster_problems[0].fix;
+    assert!(
+        fix.contains("pve-autoscaler rebalance workers") && !fix.contains("delete"),
+        "{fix}"
+    );
+}
+
 #[test]
 fn the_provider_moves_only_what_a_recent_request_names() {
     fn request(world: &mut World, machine: &str, hours_ago: u64) {

@@ -160,7 +160,7 @@ impl PoolReport {
             state: match pool.state {
                 PoolState::Active(_) => State::Active,
                 PoolState::Faulty { .. } => State::Unreadable,
-                PoolState::Abandoned => State::Abandoned,
+                PoolState::Abandoned { .. } => State::Abandoned,
             },
             min: active.map(|active| active.settings.min),
             max: active.map(|active| active.settings.max),

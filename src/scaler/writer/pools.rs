@@ -5,6 +5,8 @@
 
 use std::sync::Arc;
 
+use futures::{StreamExt, TryStreamExt, stream};
+
 use super::{Done, WriteError, Writer, find, steps::is_overtaken};
 use crate::{
     model::{
@@ -14,6 +16,7 @@ use crate::{
             decision::{Action, Decision, Outcome},
             pool::{self, Upkeep},
             replacement::Waiting,
+            shielding::Shielding,
         },
         resolve::pools::Pool,
         snapshot::Snapshot,
@@ -21,6 +24,8 @@ use crate::{
     ports::{ApiError, GroupWrite},
     scaler::live,
 };
+
+const LABELS_AT_ONCE: usize = 16;
 
 impl Writer {
     /// Starts work on the pools that seem to need it. Only the replica that cluster-autoscaler calls does this.
@@ -34,6 +39,7 @@ impl Writer {
         {
             let writer = self.clone();
             let name = pool.name.clone();
+            let has_ended = pool.has_ended();
             let queue = self.queues.of(&GroupId::new(&self.cache.policy.namespace, &name));
             self.tasks.spawn(async move {
                 let Ok(_keeping) = queue.keeping.try_lock() else {
@@ -41,7 +47,7 @@ impl Writer {
                 };
                 // The cache has yet to see a group that was made just now, so an upgrade would report that it lacks one.
                 let has_made_a_group = writer.keep_groups(&name).await;
-                if !has_made_a_group {
+                if !has_made_a_group && !has_ended {
                     writer.replace(Some(&name)).await;
                 }
             });
@@ -105,11 +111,37 @@ impl Writer {
                 return Ok(());
             }
             (Upkeep::Write(_) | Upkeep::PassOn(..) | Upkeep::ReadBootstrap, None) => return Ok(()),
+            (Upkeep::Shield(step), _) => match self.shield(pool, step).await? {
+                Some(done) => (Action::WriteGroup, done),
+                None => return Ok(()),
+            },
             (Upkeep::Delete(id), _) => (Action::DeleteGroup, self.delete_group(pool, id).await?),
             (Upkeep::Sweep(kind, key), _) => return Ok(self.api.delete_template(*kind, key).await?),
         };
         self.record(pool.to_owned(), action, &Done::applied(done));
         Ok(())
+    }
+
+    /// Returns what was done, if that is worth telling.
+    async fn shield(&self, pool: &str, step: &Shielding) -> Result<Option<String>, ApiError> {
+        match step {
+            Shielding::Machine(machine, labels) => self.api.label(machine, labels).await.map(|()| None),
+            Shielding::Unfinalize(set) => self.api.unfinalize(set).await.map(|()| None),
+            Shielding::Group {
+                group,
+                machines,
+                labels,
+            } => {
+                let writes = Vec::from_iter(machines.iter().map(|machine| self.api.label(machine, labels)));
+                stream::iter(writes)
+                    .buffer_unordered(LABELS_AT_ONCE)
+                    .try_collect::<()>()
+                    .await?;
+                let written = self.api.shield(&group.sibling(pool), group).await?;
+                Ok((written != GroupWrite::Unchanged)
+                    .then(|| format!("made host group {} safe to restore", group.name)))
+            }
+        }
     }
 
     /// Its Machines would go with it, so the server has to confirm that it has none.

@@ -16,11 +16,6 @@ rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   {{- end }}
 {{- end }}
-{{- if and $drains (eq .Values.mode "selfManaged") }}
-{{ include "pve-autoscaler.boundRole" (dict "root" . "account" $account "name" (printf "%s:drain" $globalName)) }}
-rules:
-  - {apiGroups: [""], resources: [pods, persistentvolumes], verbs: [list]}
-{{- end }}
 {{- if .Values.allNamespaces }}
 {{ include "pve-autoscaler.boundRole" (dict "root" . "account" $account "name" (printf "%s:neighbours" $globalName)) }}
 rules:

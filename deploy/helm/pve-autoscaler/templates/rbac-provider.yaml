@@ -15,8 +15,11 @@ rules:
     verbs: [list, watch]
   - {apiGroups: [ipam.cluster.x-k8s.io], resources: [inclusterippools, ipaddressclaims], verbs: [list, watch]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
+  # To learn whether Cluster API drains Nodes in a cluster that has no control-plane Machine.
+  - {apiGroups: [controlplane.cluster.x-k8s.io], resources: ["*"], verbs: [get]}
 {{- if (.Values.pools).enabled }}
   - {apiGroups: [cluster.x-k8s.io], resources: [machinedeployments], verbs: [create, delete]}
+  - {apiGroups: [cluster.x-k8s.io], resources: [machinesets], verbs: [get, patch]}
   - {apiGroups: [infrastructure.cluster.x-k8s.io], resources: [proxmoxmachinetemplates], verbs: [get, create, delete]}
   - apiGroups: [bootstrap.cluster.x-k8s.io]
     resources: [kubeadmconfigtemplates, talosconfigtemplates, rke2configtemplates, kthreesconfigtemplates, k0sworkerconfigtemplates]
@@ -36,7 +39,10 @@ rules:
 {{ include "pve-autoscaler.boundRole" (dict "root" . "account" $account "name" $globalName) }}
 rules:
   {{- if eq .Values.mode "selfManaged" }}
-  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
+  # To see what a removal would destroy, or leave with nowhere to run.
+  - {apiGroups: [""], resources: [persistentvolumes, persistentvolumeclaims], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
   # To tell a pending pod which limit keeps it waiting.
   - {apiGroups: [""], resources: [events], verbs: [list, watch, create]}
   - {apiGroups: [""], resources: [pods], verbs: [get]}

@@ -1,11 +1,11 @@
 //! What a person has to mend in a pool.
 
 use crate::model::{
-    base::labels::Labels,
+    base::{labels::Labels, shell::quoted},
     groups::problems::{Problem, ProblemCode},
     observed::{
         objects::{DEPLOYMENT_LABEL, MachineDeployment},
-        pool::{MachineRule, POOL_HOSTS, POOL_LABEL, REVISION_LABEL, SYNCED},
+        pool::{MachineRule, POOL_HOSTS, POOL_LABEL, SYNCED},
         table::Table,
         world::World,
     },
@@ -18,6 +18,7 @@ use crate::model::{
 
 pub fn of_pool(pool: &Pool, world: &World) -> Vec<Problem> {
     let mut problems = edits(pool);
+    problems.extend(super::ownership::adoptable(pool, world));
     match &pool.state {
         PoolState::Active(active) => {
             problems.extend(unmatched(active, world));
@@ -41,8 +42,8 @@ pub fn of_pool(pool: &Pool, world: &World) -> Vec<Problem> {
             format!("pool {} cannot be read: {why}", pool.name),
             "Correct its source. Until then its host groups stay as they are.",
         )),
-        PoolState::Abandoned if pool.has_host_groups() => problems.push(abandoned(pool, world)),
-        PoolState::Abandoned => {}
+        PoolState::Abandoned { .. } if pool.has_host_groups() => problems.push(abandoned(pool)),
+        PoolState::Abandoned { .. } => {}
     }
     if let Some(error) = world
         .pool_notes
@@ -58,17 +59,18 @@ pub fn of_pool(pool: &Pool, world: &World) -> Vec<Problem> {
     problems
 }
 
-fn abandoned(pool: &Pool, world: &World) -> Problem {
+fn abandoned(pool: &Pool) -> Problem {
     let name = &pool.name;
-    Problem::new(
-        ProblemCode::PoolAbandoned,
-        format!("pool {name} has lost its source or its annotation, so its host groups only shrink"),
-        format!(
-            "Put {POOL_HOSTS} back, or wait until they are idle. To drain and delete all their Machines at once: \
-             kubectl -n {} delete machinedeployments -l {POOL_LABEL}={name},{REVISION_LABEL}",
-            world.policy.namespace
-        ),
-    )
+    let way_back = format!(
+        "`pve-autoscaler rebalance {}` moves the workers to {name}, adding each before it removes one",
+        quoted(name)
+    );
+    let fix = match pool.origin() {
+        Some(_) => format!("Put {POOL_HOSTS} back. To end the pool instead, {way_back}."),
+        None => format!("Make the MachineDeployment {name} again. If it is to be no pool, {way_back}."),
+    };
+    let message = format!("pool {name} has lost its source or its annotation, so its host groups only shrink");
+    Problem::new(ProblemCode::PoolAbandoned, message, fix)
 }
 
 fn edits(pool: &Pool) -> Vec<Problem> {

@@ -120,6 +120,13 @@ pub fn forced_at(source: &MachineDeployment, world: &World) -> Option<Timestamp>
     source.rollout_after.filter(|after| *after <= world.management_now())
 }
 
+/// Whether any revision of a pool could have had a group of this name on a host.
+pub fn could_be_named(group: &str, source: &str, host: &str) -> bool {
+    let is_a_hash = |hash: &&str| hash.len() == HASH_LENGTH && hash.chars().all(|c| c.is_ascii_hexdigit());
+    let hash = group.rsplit('-').next().filter(is_a_hash);
+    hash.is_some_and(|hash| name(source, host, &hash.into()) == group)
+}
+
 fn name(source: &str, host: &str, identity: &Digest) -> String {
     let host = shortened(host, LONGEST_HOST_PART);
     let source = shortened(source, LONGEST_NAME - HASH_LENGTH - host.len() - "--".len());
