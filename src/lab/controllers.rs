@@ -18,7 +18,7 @@ use std::{
 use jiff::Timestamp;
 pub use kubelet::node;
 pub use machine::node_annotations;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::{
     kube::{Flavour, Object, Write},
@@ -136,8 +136,8 @@ pub struct Controllers {
     pub hosted_control_plane: bool,
     /// Like a cluster with no cloud controller manager, where a Node outlasts its VM.
     pub keeps_lost_nodes: bool,
-    /// By ProxmoxMachine: the version of its Machine when CAPMOX last looked for its VM.
-    looked_at: BTreeMap<String, Value>,
+    /// By ProxmoxMachine: its Machine's annotations when CAPMOX last looked for its VM.
+    looked_at: BTreeMap<String, Map<String, Value>>,
     /// Guests whose Node has been made, which happens once.
     registered: BTreeSet<String>,
     serial: u64,

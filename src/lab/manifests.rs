@@ -46,6 +46,28 @@ pub fn patched(mut object: Value, patch: &Value) -> Value {
     object
 }
 
+/// A bound PersistentVolume on a Node's own disk. It and its claim have the Node's name.
+pub fn local_volume(node: &str) -> Value {
+    volume(
+        node,
+        "kubernetes.io/hostname",
+        node,
+        json!({"hostPath": {"path": "/data"}}),
+    )
+}
+
+/// A bound PersistentVolume that only the Nodes with one label can reach. Its claim has its name.
+pub fn volume(name: &str, key: &str, value: &str, source: Value) -> Value {
+    let requirement = json!({"key": key, "operator": "In", "values": [value]});
+    let spec = json!({
+        "capacity": {"storage": "1Gi"},
+        "accessModes": ["ReadWriteOnce"],
+        "claimRef": {"namespace": "default", "name": name},
+        "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [requirement]}]}},
+    });
+    json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": name}, "spec": patched(spec, &source)})
+}
+
 impl Flavour {
     pub fn object(self, plural: &str, name: &str, spec: Value) -> Value {
         let (_, kind, _) = KINDS.iter().find(|(known, ..)| *known == plural).unwrap();

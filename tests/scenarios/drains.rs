@@ -2,7 +2,7 @@
 
 use std::process::Stdio;
 
-use pve_autoscaler::lab::manifests::CLUSTER;
+use pve_autoscaler::lab::manifests::{CLUSTER, volume};
 
 use crate::{pools::*, support::*};
 
@@ -146,18 +146,19 @@ async fn a_drain_that_does_not_fit_is_refused_and_when_forced_moves_what_does() 
 }
 
 /// A pod on that Node, with a volume that only `pv1-1` can reach.
-async fn add_pod_with_a_local_volume(lab: &Lab, node: &str) {
-    let zone = json!({"key": "topology.kubernetes.io/zone", "operator": "In", "values": ["pv1-1"]});
-    let volume = json!({
-        "claimRef": {"namespace": "default", "name": "data"},
-        "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [zone]}]}},
+pub async fn add_pod_with_a_tied_volume(lab: &Lab, node: &str) {
+    let driver = json!({"csi": {"driver": "csi.proxmox.sinextra.dev", "volumeHandle": "homelab/pv1-1/local-lvm/data"}});
+    lab.kube
+        .create(volume("data", "topology.kubernetes.io/zone", "pv1-1", driver))
+        .await;
+    let spec = json!({
+        "nodeName": node,
+        "containers": [{"name": "db", "image": "db.invalid"}],
+        "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}],
     });
-    let pod = json!({"nodeName": node, "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]});
-    for (kind, spec) in [("PersistentVolume", volume), ("Pod", pod)] {
-        lab.kube
-            .create(json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": "db"}, "spec": spec}))
-            .await;
-    }
+    lab.kube
+        .create(json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "db"}, "spec": spec}))
+        .await;
 }
 
 #[tokio::test]
@@ -167,7 +168,7 @@ async fn it_ends_by_naming_what_stays() {
     lab.pve()
         .guests
         .insert(700, Guest::running("router\u{1b}[2J", "pv1-1", GIB));
-    add_pod_with_a_local_volume(&lab, nodes[0].name()).await;
+    add_pod_with_a_tied_volume(&lab, nodes[0].name()).await;
     lab.controllers().undrainable.insert(nodes[1].name().to_owned());
 
     let unattended = run(command(&lab, &["drain", "pv1-1", "--timeout=1s"])).await;
@@ -184,7 +185,7 @@ async fn it_ends_by_naming_what_stays() {
     .await;
     let ran = run_with(&lab, &[(CLUSTER, &provider)], &["drain", "pv1-1", "--timeout=1s"]).await;
     let stays = [
-        "pod default/db has a volume",
+        "pod default/db is tied to pv1-1",
         "PodDisruptionBudget",
         "control plane default/lab1-control-plane",
         "guest 700 (router",

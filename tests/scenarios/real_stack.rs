@@ -6,8 +6,10 @@
 mod advice;
 mod cluster_class;
 mod drains;
+mod keeping;
 pub mod managers;
 mod pools;
+mod restores;
 mod stand_ins;
 mod webhooks;
 

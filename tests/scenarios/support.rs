@@ -11,7 +11,7 @@ pub use pve_autoscaler::lab::{
         Flavour, Object, Write,
         proxy::{Fault, Held},
     },
-    manifests::{GroupSpec, MARK, MAX_SIZE, MIN_SIZE, RECORD},
+    manifests::{GroupSpec, MARK, MAX_SIZE, MIN_SIZE, RECORD, local_volume},
     neighbours::{cluster_of, name_in, namespace_of},
     pool::{self, POOL_HOSTS, SOURCE},
     process::program,
@@ -26,6 +26,21 @@ pub use tonic::Code;
 pub const DEPLOYMENTS: &str = "machinedeployments";
 pub const SCALE: &str = "PATCH */machinedeployments/";
 pub const MARKING: &str = "PATCH */machines/";
+
+pub const SCALE_DOWN_DISABLED: &str = "cluster-autoscaler.kubernetes.io/scale-down-disabled";
+
+pub fn vmid_of(lab: &Lab, name: &str) -> u32 {
+    *lab.pve().guests.iter().find(|(_, guest)| guest.name == name).unwrap().0
+}
+
+/// With its finalizer, since no controller here takes that off.
+pub async fn delete_volume(lab: &Lab, name: &str) {
+    lab.kube.write(Write::delete("persistentvolumes", name)).await;
+    let unprotected = json!({"metadata": {"finalizers": null}});
+    lab.kube
+        .try_write(&Write::patch("persistentvolumes", name, unprotected))
+        .await;
+}
 
 pub fn binary() -> &'static Path {
     Path::new(env!("CARGO_BIN_EXE_pve-autoscaler"))

@@ -4,7 +4,7 @@ use crate::{pools::*, support::*};
 
 pub const NEW: &str = "v1.34.1";
 
-async fn pool_of(sizes: [usize; 2], flavour: Flavour, flags: &[&str]) -> (Lab, Provider, Vec<String>) {
+pub async fn pool_of(sizes: [usize; 2], flavour: Flavour, flags: &[&str]) -> (Lab, Provider, Vec<String>) {
     let (lab, provider, groups) = start_pool(Options::with_a_source(flavour), flags).await;
     for (group, size) in groups.iter().zip(sizes) {
         populate(&lab, &provider, group, size).await;

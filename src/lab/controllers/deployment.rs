@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Controllers, View, owned_by, set_status};
+use super::{Controllers, View, machine_set::is_up_for_adoption, owned_by, set_status};
 use crate::lab::{
     kube::{Object, Write},
     manifests::{DEPLOYMENT_LABEL, MIN_SIZE, patched},
@@ -17,6 +17,20 @@ pub fn is_current(set: &Value, deployment: &Value) -> bool {
     ["version", "infrastructureRef", "bootstrap", "failureDomain"]
         .iter()
         .all(|field| of_set[field] == wanted[field])
+}
+
+fn set_labels(deployment: &Value) -> Value {
+    let of_template = deployment["spec"]["template"]["metadata"]["labels"].clone();
+    patched(of_template, &json!({DEPLOYMENT_LABEL: deployment.name()}))
+}
+
+/// The merge patch from one set of labels to another.
+fn relabelling(from: &Value, to: &Value) -> Value {
+    let keys = [from, to]
+        .into_iter()
+        .flat_map(|labels| labels.as_object().into_iter().flatten());
+    let changed = keys.filter(|(key, _)| from[key] != to[key]);
+    Value::from_iter(changed.map(|(key, _)| (key.clone(), to[key].clone())))
 }
 
 fn replicas(object: &Value) -> u64 {
@@ -45,6 +59,21 @@ pub fn reconcile(lab: &mut Controllers, view: &View, writes: &mut Vec<Write>) {
             ));
             continue;
         }
+        // Of two that match, the first by name wins.
+        for set in view
+            .all("machinesets")
+            .filter(|set| is_up_for_adoption(set, deployment))
+        {
+            let conditional = json!({"metadata": {"resourceVersion": set["metadata"]["resourceVersion"]}});
+            writes.push(Write::patch(
+                "machinesets",
+                set.name(),
+                owned_by(conditional, deployment),
+            ));
+        }
+        if view.all("machinesets").any(|set| is_up_for_adoption(set, deployment)) {
+            continue;
+        }
         let mut sets: Vec<&Value> = view
             .all("machinesets")
             .filter(|set| set.is_owned_by(deployment))
@@ -61,12 +90,11 @@ pub fn reconcile(lab: &mut Controllers, view: &View, writes: &mut Vec<Write>) {
         match sets.iter().find(|set| is_current(set, deployment)) {
             Some(current) => {
                 let template = &current["spec"]["template"];
-                if patched(template.clone(), &spec["template"]) != *template {
-                    writes.push(Write::patch(
-                        "machinesets",
-                        current.name(),
-                        json!({"spec": {"template": spec["template"]}}),
-                    ));
+                let relabelling = relabelling(&current["metadata"]["labels"], &set_labels(deployment));
+                if patched(template.clone(), &spec["template"]) != *template || relabelling != json!({}) {
+                    let template = patched(json!({"metadata": {"labels": relabelling}}), &spec["template"]);
+                    let in_place = json!({"metadata": {"labels": relabelling}, "spec": {"selector": spec["selector"], "template": template}});
+                    writes.push(Write::patch("machinesets", current.name(), in_place));
                 }
                 roll(deployment, current, &sets, writes);
             }
@@ -76,7 +104,7 @@ pub fn reconcile(lab: &mut Controllers, view: &View, writes: &mut Vec<Write>) {
                     .flavour
                     .object("machinesets", &format!("{name}-{}", lab.suffix()), set_spec);
                 writes.push(Write::create(owned_by(
-                    patched(set, &json!({"metadata": {"labels": {DEPLOYMENT_LABEL: name}}})),
+                    patched(set, &json!({"metadata": {"labels": set_labels(deployment)}})),
                     deployment,
                 )));
             }

@@ -27,6 +27,11 @@ fn is_selected(machine: &Value, set: &Value) -> bool {
     wanted.all(|(key, value)| machine["metadata"]["labels"][key] == *value)
 }
 
+/// As each is after a restore.
+pub fn is_up_for_adoption(object: &Value, by: &Value) -> bool {
+    object["metadata"]["ownerReferences"].is_null() && !object.is_deleting() && is_selected(object, by)
+}
+
 fn lacks_its_bootstrap(set: &Value, view: &View) -> bool {
     let reference = &set["spec"]["template"]["spec"]["bootstrap"]["configRef"];
     reference["kind"] == "KubeadmConfigTemplate"
@@ -35,6 +40,18 @@ fn lacks_its_bootstrap(set: &Value, view: &View) -> bool {
 
 pub fn reconcile(lab: &mut Controllers, view: &View, writes: &mut Vec<Write>) {
     for set in view.all("machinesets").filter(|set| !view.is_paused(set)) {
+        // The real selector has a label that is the set's own. Here its Machines' names do that job.
+        let is_its_orphan =
+            |machine: &&Value| machine.name().starts_with(set.name()) && is_up_for_adoption(machine, set);
+        let adoptions = view
+            .all("machines")
+            .filter(is_its_orphan)
+            .map(|machine| Write::patch("machines", machine.name(), owned_by(json!({}), set)));
+        let before = writes.len();
+        writes.extend(adoptions);
+        if writes.len() > before {
+            continue;
+        }
         let mut machines: Vec<&Value> = view
             .all("machines")
             .filter(|machine| machine.is_owned_by(set) && is_selected(machine, set))

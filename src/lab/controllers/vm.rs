@@ -10,7 +10,7 @@ use super::{
 use crate::lab::{
     GIB, MIB,
     kube::{Flavour, Object, Write},
-    manifests::{CLUSTER, CLUSTER_LABEL, POOL},
+    manifests::{CLUSTER, CLUSTER_LABEL, MARK, POOL},
     neighbours::cluster_of,
     pve::{CloneOrder, Guest, Pve},
 };
@@ -61,13 +61,18 @@ pub fn reconcile(lab: &mut Controllers, view: &View, pve: &mut Pve, writes: &mut
     }
 }
 
-/// CAPMOX notices a migration only in a pass, and it takes a change to the Machine to start one.
+/// CAPMOX notices a migration only in a pass, and it takes a change to the Machine to start one. The changes that come
+/// with a removal race with the deletion, and here they always lose.
 fn look_again(lab: &mut Controllers, vm: &Value, view: &View, pve: &Pve) -> Option<Write> {
-    let version = &view.get("machines", vm.name())?["metadata"]["resourceVersion"];
-    if view.flavour == Flavour::Cappx || lab.looked_at.get(vm.name()) == Some(version) {
+    let mut annotations = view.get("machines", vm.name())?["metadata"]["annotations"]
+        .as_object()
+        .cloned()
+        .unwrap_or_default();
+    annotations.retain(|key, _| key != MARK && !key.ends_with("node-when-marked"));
+    let before = lab.looked_at.insert(vm.name().to_owned(), annotations.clone());
+    if view.flavour == Flavour::Cappx || before == Some(annotations) {
         return None;
     }
-    lab.looked_at.insert(vm.name().to_owned(), version.clone());
     let (recorded, vmid) = location(vm)?;
     let guest = pve
         .guests
