@@ -3,6 +3,7 @@
 //! `SIM_HISTORIES` sets how many, and `SIM_SEED` the first seed. A seed always gives the same history.
 
 mod actions;
+mod hazards;
 mod hosts;
 mod judge;
 mod pools;
@@ -106,7 +107,7 @@ impl History {
             }
         }
         let unsettled = self.world.lock().unwrap().unsettled();
-        panic!("it never settled: {unsettled:?}");
+        panic!("it never settled: {unsettled:?}; {:?}", self.replicas[0].problems());
     }
 }
 
@@ -166,6 +167,14 @@ fn random_histories_lose_no_machine_and_settle() {
             "403",
             "garbled reply",
             "skewed clock",
+            "volume",
+            "migration",
+            "indestructible VM",
+            "reused VMID",
+            "reboot",
+            "refusal for a hazard",
+            "Node kept",
+            "Machine touched",
         ],
     );
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::{History, Replica, trouble::Spell, world::DOOMED};
+use super::{History, Replica, hazards::Hazard, trouble::Spell, world::DOOMED};
 use crate::{
     lab::{
         GIB, ONE, TWO,
@@ -17,6 +17,7 @@ use crate::{
     model::{
         base::ids::GroupId,
         groups::instance_id::{NodeKey, PendingId, Subject},
+        plan::refusal::RefusalReason,
     },
     scaler::{Deadline, WriteError},
 };
@@ -24,10 +25,15 @@ use crate::{
 impl History {
     pub async fn act(&mut self) {
         let group = if self.rng.bool() { ONE } else { TWO };
-        match self.rng.u8(0..114) {
+        match self.rng.u8(0..124) {
             0..12 => self.increase(group),
             100..102 => self.increase(DOOMED),
-            102.. => self.begin_trouble(),
+            102..114 => self.begin_trouble(),
+            114.. => {
+                use Hazard::*;
+                self.endanger(&[Volume, Migration, Indestructible, ReusedVmid, Reboot])
+                    .await;
+            }
             12..32 => (0..self.rng.u8(1..4)).for_each(|_| self.delete_node(group)),
             32..42 => self.delete_instance(group),
             42..46 => self.decrease(group),
@@ -91,8 +97,11 @@ impl History {
             let mut world = world.lock().unwrap();
             world.trace(format_args!("CA {what} -> {result:?}"));
             world.calls_open -= 1;
-            if matches!(result, Err(WriteError::Refused(_))) {
+            if let Err(WriteError::Refused(refusal)) = result {
                 world.judge.saw("refusal");
+                if matches!(refusal.reason, RefusalReason::Kept(_)) {
+                    world.judge.saw("refusal for a hazard");
+                }
             }
         });
     }

@@ -10,6 +10,7 @@ use tokio::time;
 
 use super::{
     History, Seen, World, explore,
+    hazards::Hazard,
     pools::{PoolJudge, STRATEGIES},
 };
 use crate::lab::{
@@ -153,7 +154,12 @@ impl History {
             self.replicas.swap(0, 1);
         }
         let host = HOSTS[self.rng.usize(0..HOSTS.len())];
-        match self.rng.u8(0..100) {
+        match self.rng.u8(0..112) {
+            // The other hazards change what is on a host, which only the providers may do here.
+            100.. => {
+                self.endanger(&[Hazard::Volume, Hazard::Indestructible, Hazard::Reboot])
+                    .await
+            }
             0..30 => {
                 self.wait().await;
                 self.catch_both_up();
@@ -207,6 +213,7 @@ impl History {
         {
             let mut world = self.world.lock().unwrap();
             world.faulty = false;
+            world.end_hazards();
             world.declare(REFUGE, None);
             world.pve.guests.retain(|_, guest| guest.is_node || guest.template);
         }
@@ -231,6 +238,8 @@ fn host_histories_overbook_no_host_and_lose_no_worker() {
         "Machine replaced",
         "newcomer undone",
         "rebalancing",
+        "volume",
+        "indestructible VM",
         "increase",
         "claim",
         "claim that lost a race",

@@ -63,6 +63,7 @@ pub fn spend(allowances: &mut BTreeMap<String, u64>, group: &str, amount: u64, o
 
 impl World {
     pub fn check(&mut self) {
+        self.check_hazards();
         for removed in &self.controllers.removed[self.judge.checked..] {
             if removed.outdated && !self.judge.marked.contains(&removed.name) {
                 self.judge.not_ours.insert(removed.name.clone());
@@ -75,7 +76,7 @@ impl World {
             .controllers
             .destroyed_by_mistake
             .iter()
-            .find(|name| !self.judge.not_ours.contains(*name));
+            .find(|name| !self.judge.not_ours.contains(*name) && !self.hazards.excuse(name));
         assert_eq!(ours, None, "removing this Machine destroyed another guest");
     }
 

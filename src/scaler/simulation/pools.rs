@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tokio::time;
 
 pub use self::judge::PoolJudge;
-use super::{History, Seen, World, explore};
+use super::{History, Seen, World, explore, hazards::Hazard};
 use crate::lab::{
     GIB, Options,
     kube::{Flavour, Object, Write},
@@ -82,6 +82,9 @@ impl World {
     fn why_the_pool_is_unsettled(&self) -> Option<String> {
         let source = self.store.get("machinedeployments", SOURCE).unwrap();
         let groups = || self.of_host_groups("machinedeployments");
+        if let Some(hazard) = self.lingering_hazard() {
+            return Some(hazard);
+        }
         if !groups().filter_map(host_of).eq(self.pve.hosts.keys()) {
             return Some(format!("the groups are {:?}", self.host_groups()));
         }
@@ -142,7 +145,12 @@ impl History {
     async fn act_on_the_pool(&mut self) {
         let groups = self.world.lock().unwrap().host_groups();
         let group = self.rng.choice(groups).unwrap_or_else(|| SOURCE.to_owned());
-        match self.rng.u8(0..100) {
+        match self.rng.u8(0..120) {
+            100.. => {
+                use Hazard::*;
+                self.endanger(&[Volume, Migration, Indestructible, ReusedVmid, Reboot, NoControlPlane])
+                    .await;
+            }
             0..40 => {
                 self.wait().await;
                 self.replicas[0].catch_up(None);
@@ -231,7 +239,7 @@ impl History {
             }
         }
         let why = self.world.lock().unwrap().why_the_pool_is_unsettled();
-        panic!("it never settled: {why:?}");
+        panic!("it never settled: {why:?}; {:?}", self.replicas[0].problems());
     }
 }
 
@@ -249,6 +257,12 @@ fn pool_histories_lose_no_machine_and_come_to_rest() {
             "group deleted",
             "further edit",
             "host that left",
+            "volume",
+            "migration",
+            "indestructible VM",
+            "reused VMID",
+            "reboot",
+            "lost control plane",
             "increase",
             "named Machine removed",
             "conflict",

@@ -229,6 +229,18 @@ impl Replica {
         }
     }
 
+    /// For the message of a history that has failed.
+    pub fn problems(&self) -> Vec<String> {
+        let snapshot = self.cache.snapshot();
+        let holds = snapshot
+            .groups
+            .iter()
+            .flat_map(|group| &group.holds)
+            .map(|hold| &hold.message);
+        let problems = snapshot.problems().map(|(_, problem)| &problem.message);
+        holds.chain(problems).cloned().collect()
+    }
+
     pub fn refresh(&self) {
         let snapshot = self.cache.begin_scan();
         self.writer.begin_upkeep(&snapshot);
@@ -259,7 +271,9 @@ fn land(world: &Shared, method: &Method, path: &str, body: &Value) -> Result<Str
         let name = old["metadata"]["name"].text_or_empty();
         world.trace(format_args!("PROVIDER {method} {name} {body} -> {code}"));
         world.writes += 1;
+        let is_judged = code == 200 && world.note_write(method.as_str(), &old, &reply);
         match code {
+            _ if is_judged => {}
             200 if old["kind"] == "Lease" => world.judge.saw("claim"),
             409 if path.contains("/leases") => world.judge.saw("claim that lost a race"),
             200 if world.pool_judge.is_some() => world.judge_pool_write(method.as_str(), &old, &reply),

@@ -28,7 +28,7 @@ pub enum Trouble {
 #[derive(Clone, Copy, Debug)]
 pub struct Spell {
     trouble: Trouble,
-    until: Timestamp,
+    pub until: Timestamp,
 }
 
 impl Spell {

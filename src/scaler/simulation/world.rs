@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::{judge::Judge, pools::PoolJudge, trouble::Spell};
+use super::{hazards::Hazards, judge::Judge, pools::PoolJudge, trouble::Spell};
 use crate::lab::{
     GIB, ONE, Options, TWO,
     controllers::{Ccm, Controllers, View, WATCHED},
@@ -32,6 +32,7 @@ pub struct World {
     pub pve: Pve,
     pub controllers: Controllers,
     pub judge: Judge,
+    pub hazards: Hazards,
     /// It judges the histories of a pool.
     pub pool_judge: Option<PoolJudge>,
     /// The second cluster, if one shares the hosts.
@@ -89,6 +90,7 @@ impl World {
             pve: options.pve.clone(),
             controllers: options.controllers.clone(),
             judge: Judge::default(),
+            hazards: Hazards::default(),
             rng: Rng::with_seed(0),
             faulty: true,
             kubernetes_spell: None,
@@ -112,6 +114,7 @@ impl World {
     }
 
     pub fn begin(&mut self, seed: u64) {
+        self.controllers.keeps_lost_nodes = !seed.is_multiple_of(3);
         (self.rng, self.began, self.trace) = (
             Rng::with_seed(seed),
             Some(Instant::now()),
@@ -183,6 +186,7 @@ impl World {
     /// Ends the faults, and does what an operator would about the ones that only an operator can end.
     pub fn heal(&mut self) {
         self.faulty = false;
+        self.end_hazards();
         self.controllers.creation_stopped = false;
         self.pve.hosts.values_mut().for_each(|host| host.online = true);
         self.pve.guests.retain(|_, guest| guest.name != "big");

@@ -96,6 +96,7 @@ impl World {
 
     /// Judges what Cluster API and the garbage collector have deleted.
     pub fn check_pool(&mut self) {
+        self.check_hazards();
         let judge = self.pool_judge.as_mut().unwrap();
         for removed in self.controllers.removed[judge.checked..]
             .iter()
@@ -116,7 +117,7 @@ impl World {
         judge.checked = self.controllers.removed.len();
         let mut destroyed = self.controllers.destroyed_by_mistake.iter();
         assert_eq!(
-            destroyed.find(|name| !self.judge.not_ours.contains(*name)),
+            destroyed.find(|name| !self.judge.not_ours.contains(*name) && !self.hazards.excuse(name)),
             None,
             "it destroyed another guest"
         );
@@ -159,7 +160,7 @@ impl World {
     fn judge_scaling(&mut self, old: &Value, new: &Value) {
         let group = old.name();
         assert_eq!(
-            old["spec"]["template"], new["spec"]["template"],
+            old["spec"]["template"]["spec"], new["spec"]["template"]["spec"],
             "{group} would be rolled"
         );
         let (before, after) = (old["spec"]["replicas"].number(), new["spec"]["replicas"].number());
