@@ -12,7 +12,7 @@ use crate::{
     capi::{self, Api, Connection, Need, Scope},
     model::{
         base::ids::ObjectKey,
-        groups::{member::Member, verdict::drain::control_plane_to_read},
+        groups::{member::Member, verdict::drain::rests_on_the_control_plane},
         observed::{
             clocks::ApiClocks,
             inventory::{Change, Kind},
@@ -226,12 +226,10 @@ impl Session {
     }
 }
 
-/// Only while the cluster has no control-plane Machine.
 async fn follow_control_plane(api: Arc<Api>, cache: Arc<Cache>) {
     let mut snapshots = cache.snapshots();
-    let is_wanted = |snapshot: &Arc<Snapshot>| {
-        snapshot.world.inventory.is_usable() && control_plane_to_read(&snapshot.world).is_some()
-    };
+    let is_wanted =
+        |snapshot: &Arc<Snapshot>| snapshot.world.inventory.is_usable() && rests_on_the_control_plane(&snapshot.world);
     while snapshots.wait_for(is_wanted).await.is_ok() {
         scaler::read_control_plane(&*api, &cache).await;
         time::sleep(CONTROL_PLANE_INTERVAL).await;

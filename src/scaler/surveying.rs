@@ -6,7 +6,7 @@ use tokio::time;
 use super::{Cache, Deadline};
 use crate::{
     model::{
-        groups::verdict::drain::control_plane_to_read,
+        groups::verdict::drain::control_plane_ref,
         observed::{
             moves::{SurveyTarget, Surveyed},
             objects::ControlPlane,
@@ -32,9 +32,9 @@ pub async fn survey(api: &dyn MovesApi, cache: &Cache, targets: Vec<SurveyTarget
     stream::iter(targets).for_each_concurrent(NODES_AT_ONCE, look).await;
 }
 
-/// It makes no request for a cluster that has a control-plane Machine. After a failure the last answer stands.
+/// After a failure the last answer stands.
 pub async fn read_control_plane(api: &dyn MovesApi, cache: &Cache) {
-    let Some(reference) = control_plane_to_read(&cache.snapshot().world).cloned() else {
+    let Some(reference) = control_plane_ref(&cache.snapshot().world).cloned() else {
         return;
     };
     match api.control_plane(&reference).await {

@@ -43,19 +43,12 @@ impl MovesApi for Api {
 
     fn control_plane<'a>(&'a self, reference: &'a ControlPlaneRef) -> Reply<'a, ControlPlane> {
         Box::pin(async move {
-            let is_hosted = match self.get_control_plane(reference).await {
-                Ok(found) => {
-                    found["status"]["externalManagedControlPlane"] == true
-                        && found["metadata"]["deletionTimestamp"].is_null()
-                }
-                Err(ApiError::NotFound(_)) => false,
-                Err(error) => return Err(error),
-            };
-            Ok(if is_hosted {
-                ControlPlane::Hosted
-            } else {
-                ControlPlane::NotHosted
-            })
+            match self.get_control_plane(reference).await {
+                Ok(found) if !found["metadata"]["deletionTimestamp"].is_null() => Ok(ControlPlane::Deleting),
+                Ok(found) if found["status"]["externalManagedControlPlane"] == true => Ok(ControlPlane::Hosted),
+                Ok(_) | Err(ApiError::NotFound(_)) => Ok(ControlPlane::NotHosted),
+                Err(error) => Err(error),
+            }
         })
     }
 

@@ -1,5 +1,7 @@
 //! Advice on a MachineDeployment's annotations and size that is safe to follow to the letter.
 
+use std::collections::BTreeMap;
+
 use crate::model::{
     base::shell::quoted,
     observed::{
@@ -27,6 +29,15 @@ pub fn proposed_sizes(deployment: &MachineDeployment) -> Vec<(&'static str, Stri
 pub fn to_annotate(deployment: &MachineDeployment, annotations: &[(&str, String)]) -> String {
     let cluster = &deployment.cluster;
     let name = deployment.meta.name();
+    let mut annotations = BTreeMap::from_iter(annotations.iter().cloned());
+    if deployment.topology_name.is_some() || deployment.tool.is_some() {
+        for (key, needed) in sizes_that_hold_replicas(deployment) {
+            let asked = annotations.entry(key).or_insert_with(|| needed.to_string());
+            if parse_size(asked) < Some(needed) {
+                *asked = needed.to_string();
+            }
+        }
+    }
     let lines =
         |line: fn(&str, &str) -> String| String::from_iter(annotations.iter().map(|(key, value)| line(key, value)));
     let yaml = lines(|key, value| format!("\n{key}: {value:?}"));
@@ -62,19 +73,26 @@ pub fn to_annotate(deployment: &MachineDeployment, annotations: &[(&str, String)
 }
 
 /// When `replicas` is removed, Cluster API fills it in again: with 1 unless both size annotations are there, and
-/// otherwise with no more than `max-size`. So those may have to come first. One that was set by hand does not count,
-/// as the tool that applies the removal may take it off. `removal` begins in lower case.
-pub fn to_give_up_replicas(deployment: &MachineDeployment, removal: &str) -> String {
+/// otherwise with no more than `max-size`. So these have to come first. One that was set by hand does not count, as the
+/// tool that applies the removal may take it off.
+fn sizes_that_hold_replicas(deployment: &MachineDeployment) -> Vec<(&'static str, u32)> {
     let replicas = deployment.replicas;
     let is_by_hand = |annotation| deployment.annotated_by_hand.contains(&annotation);
     let mut first = Vec::new();
     if !deployment.annotations.contains_key(MIN_SIZE) || is_by_hand(MIN_SIZE) {
-        first.push(format!("{MIN_SIZE}={}", size(deployment, MIN_SIZE).unwrap_or(0)));
+        first.push((MIN_SIZE, size(deployment, MIN_SIZE).unwrap_or(0)));
     }
     let max = size(deployment, MAX_SIZE);
     if max.is_none_or(|max| max < replicas) || is_by_hand(MAX_SIZE) {
-        first.push(format!("{MAX_SIZE}={}", max.unwrap_or(1).max(replicas)));
+        first.push((MAX_SIZE, max.unwrap_or(1).max(replicas)));
     }
+    first
+}
+
+/// `removal` begins in lower case.
+pub fn to_give_up_replicas(deployment: &MachineDeployment, removal: &str) -> String {
+    let sizes = sizes_that_hold_replicas(deployment).into_iter();
+    let first = Vec::from_iter(sizes.map(|(key, size)| format!("{key}={size}")));
     if first.is_empty() {
         return format!("Keep both size annotations in the manifest, and {removal}.");
     }

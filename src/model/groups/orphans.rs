@@ -25,8 +25,14 @@ pub fn of_cluster(world: &World, machines: &[MachineLinks], pools: &[Pool]) -> V
         ..
     } = world;
     // What seems to be missing may only be out of our sight just now.
-    let sees_every_machine =
-        inventory.required_outage().is_none() && !matches!(inventory.neighbours, NeighbourSight::Failing(_));
+    // A restore or a move pauses the Cluster while its objects come back one by one.
+    let is_paused = inventory
+        .clusters
+        .get(&policy.cluster)
+        .is_some_and(|cluster| cluster.paused);
+    let sees_every_machine = inventory.required_outage().is_none()
+        && !matches!(inventory.neighbours, NeighbourSight::Failing(_))
+        && !is_paused;
     let resources = pve
         .resources
         .within(policy.cluster_max_age(), *now)
@@ -36,26 +42,37 @@ pub fn of_cluster(world: &World, machines: &[MachineLinks], pools: &[Pool]) -> V
     };
 
     let mut with_a_machine = HashSet::from_iter(inventory.proxmox_machines.keys().map(|key| &*key.name));
+    with_a_machine.extend(inventory.machines.keys().map(|key| &*key.name));
     with_a_machine.extend(inventory.machines_departed_since(read));
     let is_orphaned = |name: &str| !with_a_machine.contains(name) && is_named_like_ours(name, world, pools);
 
-    let mut problems = vms(resources, &is_orphaned);
+    let mut problems = vms(world, resources, &is_orphaned);
     if pve.saw_every_guest(&pve.resources) && inventory.nodes.values().any(|node| !node.ready) {
         problems.extend(nodes(world, machines, resources, &is_orphaned));
     }
     problems
 }
 
-fn vms(resources: &Resources, is_orphaned: &impl Fn(&str) -> bool) -> Vec<Problem> {
+fn vms(world: &World, resources: &Resources, is_orphaned: &impl Fn(&str) -> bool) -> Vec<Problem> {
     let guests = resources.guests.iter().filter(|(_, row)| row.lock.is_none());
     let named = guests.filter_map(|(vmid, row)| Some((vmid, &row.host, row.name.as_deref()?)));
     let orphans = named.filter(|(vmid, _, name)| is_orphaned(name) && !resources.templates.contains(vmid));
     let problem = |(vmid, host, name)| {
+        // As after a restore from a backup that is older than the worker.
+        let mut nodes = world.inventory.nodes.keys();
+        let node = nodes.find(|node| without_domain(&node.name) == name);
+        let first = node.map_or_else(String::new, |node| {
+            format!(
+                "It is still a Node. First move the data of its local volumes, and run \
+                 `kubectl drain {} --ignore-daemonsets` in the workload cluster. ",
+                quoted(&node.name)
+            )
+        });
         Problem::new(
             ProblemCode::OrphanedVm,
             format!("guest {vmid} ({name}) on {host} is named like a Machine of this cluster, and has none"),
             format!(
-                "If it is no other cluster's either, and has no data that you need, run on {host}: \
+                "{first}If it is no other cluster's either, and has no data that you need, run on {host}: \
                  `qm stop {vmid} && qm destroy {vmid} --purge`. To keep it, give it another name."
             ),
         )
@@ -82,7 +99,7 @@ fn nodes(
         .filter(|node| !node.ready && !node.meta.deleting)
         .map(|node| node.meta.name());
     let orphans = unready.filter(|name| {
-        let short = name.split('.').next().unwrap_or(name);
+        let short = without_domain(name);
         is_orphaned(short) && !has_a_vm(short) && !has_a_machine(name)
     });
     let problem = |name| {
@@ -93,6 +110,10 @@ fn nodes(
         )
     };
     orphans.take(MOST_SHOWN).map(problem).collect()
+}
+
+fn without_domain(node: &str) -> &str {
+    node.split('.').next().unwrap_or(node)
 }
 
 /// Cluster API names a Machine `<MachineDeployment>-<five letters>-<five letters>`. A host group is often gone by the

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, IntoStaticStr, VariantArray};
 
 use self::drain::Draining;
+pub use self::vm::Vm;
 use super::member::Member;
 use crate::model::{base::ids::HostName, observed::world::World};
 
@@ -141,20 +142,20 @@ pub fn judge(
     evidence: Evidence,
 ) -> Option<Objection> {
     let is_ready = member.node.as_ref().is_some_and(|node| node.ready);
-    let vm = vm::Vm::of(member, world);
-    let mut objections = Vec::from_iter(vm.as_ref().and_then(vm::Vm::objection));
+    let vm = Vm::of(member, world);
+    let mut objections = Vec::from_iter(vm.as_ref().and_then(Vm::objection));
 
     // A Ready Node shows that its VM is there, so idle nodes still go while PVE is down.
     let goes_by_the_last_known = is_ready && *occasion == Occasion::ScaleDown;
     let doubt = || vm.as_ref()?.doubt(evidence);
     if goes_by_the_last_known {
-        objections.extend(Objection::noted_on(member).filter(|_| vm.as_ref().is_some_and(vm::Vm::is_unconfirmed)));
+        objections.extend(Objection::noted_on(member).filter(|_| vm.as_ref().is_some_and(Vm::is_unconfirmed)));
     } else {
         objections.extend(doubt());
     }
 
     // With its VM, its data and its pods have gone too.
-    let is_lost = !is_ready && vm.as_ref().is_some_and(vm::Vm::is_destroyed);
+    let is_lost = !is_ready && vm.as_ref().is_some_and(Vm::is_destroyed);
     if !is_lost {
         objections.extend(workload::data(world, grounds, member, occasion));
         if let Occasion::Replacement(hosts) = occasion {

@@ -80,15 +80,16 @@ pub struct ControlPlaneRef {
     pub name: String,
 }
 
-/// What a Cluster's control plane object says. It is read only while the cluster has no control-plane Machine.
+/// What a Cluster's control plane object says.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum ControlPlane {
     #[default]
     Unread,
     /// It is externally managed, or of a kind that we may not read.
     Hosted,
-    /// It is not externally managed, or it is gone or going.
+    /// It is not externally managed, or it is gone.
     NotHosted,
+    Deleting,
 }
 
 /// The part of a Machine template whose change makes Cluster API roll out new Machines.

@@ -127,11 +127,25 @@ pub fn kept(snapshot: &Snapshot) -> Vec<Kept<'_>> {
             kept.extend(objection.map(|objection| Kept {
                 group,
                 member,
-                objection: objection.clone(),
+                objection: with_warning(objection, group),
             }));
         }
     }
     kept
+}
+
+/// Only a host group is never rolled by Cluster API.
+fn with_warning(objection: &Objection, group: &NodeGroup) -> Objection {
+    let mut objection = objection.clone();
+    let is_a_loss = matches!(objection.reason, KeepReason::LocalVolume | KeepReason::Vmid);
+    if is_a_loss && !group.deployment.is_host_group() && !group.deployment.strategy.on_delete {
+        objection.fix = format!(
+            "Do not change the version or the templates of {}: Cluster API would replace this Machine without asking. {}",
+            group.name(),
+            objection.fix
+        );
+    }
+    objection
 }
 
 /// A tie keeps it only while the hosts that suit its pods are full, and another is not.

@@ -5,14 +5,15 @@ use std::{cmp::Reverse, collections::BTreeMap};
 
 use super::{
     fitting::{takes_a_replacement, why_it_takes_none},
+    keeping,
     moves::{self, Purpose},
-    pool::{has_role, is_upgrading},
+    pool::{has_role, outdated},
     replacement::Candidate,
     what_if,
 };
 use crate::model::{
     base::ids::{HostName, Uid},
-    groups::{group::NodeGroup, member::Member},
+    groups::{group::NodeGroup, member::Member, verdict::Outlook},
     observed::annotations::MAX_SIZE,
     resolve::pools::{Pool, Role},
     snapshot::Snapshot,
@@ -55,14 +56,24 @@ pub fn plan(snapshot: &Snapshot, pool: &Pool) -> Result<Rebalancing, String> {
     if let Some(hold) = snapshot.cluster_holds.first() {
         return Err(format!("{}. {}", hold.message, hold.fix));
     }
-    if is_upgrading(snapshot, pool) {
-        return Err(format!("pool {name} is being upgraded; try again when that is over"));
-    }
-    if snapshot
+    // A worker that is kept for good would otherwise stop every rebalancing.
+    let mut kept = keeping::kept(snapshot);
+    kept.retain(|kept| kept.objection.outlook == Outlook::Lasts);
+    let will_go = |machine: &Uid| kept.iter().all(|kept| kept.member.uid() != machine);
+    let records = snapshot
         .groups_of(pool)
         .chain(heir)
-        .any(|group| !group.deployment.replacements.entries.is_empty())
+        .map(|group| &group.deployment.replacements);
+    let under_way = Vec::from_iter(
+        records
+            .flat_map(|record| &record.entries)
+            .filter(|entry| will_go(&entry.old)),
+    );
+    if outdated(snapshot, pool).any(|(_, member)| will_go(member.uid())) || under_way.iter().any(|entry| !entry.is_move)
     {
+        return Err(format!("pool {name} is being upgraded; try again when that is over"));
+    }
+    if !under_way.is_empty() {
         return Err(format!(
             "a Machine of pool {name} is being moved; try again when that is over"
         ));

@@ -24,11 +24,11 @@ use crate::model::{
     groups::{
         group::NodeGroup,
         member::Member,
-        verdict::{Evidence, Objection, Occasion},
+        verdict::{Evidence, KeepReason, Objection, Occasion},
     },
     observed::{
         removals::RemovalEntry,
-        replacements::{Replacement, Replacements},
+        replacements::{Replacement, Replacements, Stage},
         world::World,
     },
     snapshot::Snapshot,
@@ -220,11 +220,22 @@ impl<'a> Campaign<'a> {
         members.find(|member| member.machine.meta.uid == *uid)
     }
 
-    /// Whether a replacement waits for an old Machine that may not go. It then holds up no other.
+    /// Whether a replacement waits for an old Machine that may not go, or for a new one whose host has died. It then
+    /// holds up no other.
     fn is_stalled(&self, entry: &Replacement) -> bool {
         let is_kept = |old: &Member| old.objection.as_ref().is_some_and(Objection::is_known);
         let has_to_stay = |old: &Candidate<'_>| old.known_objection().is_some() || old.why_it_stays().is_some();
-        self.machine(&entry.old).is_some_and(is_kept) || self.candidate(&entry.old).is_some_and(has_to_stay)
+        let has_lost_its_host = |new: &Member| {
+            let reason = new.objection.as_ref().map(|objection| objection.reason);
+            matches!(reason, Some(KeepReason::HostOffline | KeepReason::HostGone))
+        };
+        let newcomer = self
+            .groups
+            .iter()
+            .find_map(|group| group.newcomers.for_old(&entry.old)?.newcomer.member());
+        self.machine(&entry.old).is_some_and(is_kept)
+            || self.candidate(&entry.old).is_some_and(has_to_stay)
+            || (entry.stage == Stage::Surge && newcomer.is_some_and(has_lost_its_host))
     }
 
     fn is_destination(&self, group: &NodeGroup) -> bool {

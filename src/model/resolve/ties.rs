@@ -13,9 +13,14 @@ use crate::model::{
     },
     observed::{
         node::{HOSTNAME, NAME_FIELD, Node},
+        objects::Machine,
+        pool::POOL_LABEL,
         world::World,
     },
 };
+
+/// The Proxmox cloud controller manager gives a Node one of these for each HA group of its host.
+const HA_GROUP_LABELS: &str = "group.topology.proxmox.sinextra.dev/";
 
 /// Something that keeps a pod off some hosts.
 #[derive(Clone, Debug, PartialEq)]
@@ -35,6 +40,7 @@ pub fn of(links: &MachineLinks, machines: &[MachineLinks], volumes: &Volumes<'_>
     };
     let new_node = NewNode {
         replacing: node,
+        kin: kin(&links.machine),
         machines,
         world,
     };
@@ -52,8 +58,8 @@ pub fn of(links: &MachineLinks, machines: &[MachineLinks], volumes: &Volumes<'_>
         let of_pod = (!pod.affinity.is_empty()).then_some((None, &pod.affinity));
         for (claim, terms) in pod.claims.iter().filter_map(of_volume).chain(of_pod) {
             let suits = |host: &&HostName| terms.iter().any(|term| new_node.would_match(term, host));
-            if !world.pve.host_names().all(|host| suits(&host)) {
-                let hosts = world.pve.host_names().filter(suits).cloned().collect();
+            let hosts = BTreeSet::from_iter(world.pve.host_names().filter(suits).cloned());
+            if hosts.len() < world.pve.host_names().count() {
                 ties.push(Tie {
                     pod: pod.key.clone(),
                     claim,
@@ -65,9 +71,16 @@ pub fn of(links: &MachineLinks, machines: &[MachineLinks], volumes: &Volumes<'_>
     ties
 }
 
-/// It has the labels of the Node that it replaces, but for its name and those that follow the host.
+/// The pool or the MachineDeployment whose templates it was made from.
+fn kin(machine: &Machine) -> Option<&str> {
+    let pool = machine.labels.get(POOL_LABEL).map(String::as_str);
+    pool.or(machine.deployment_label.as_deref())
+}
+
+/// It has the labels that all its kin have, and those that follow its host.
 struct NewNode<'a> {
     replacing: &'a Node,
+    kin: Option<&'a str>,
     machines: &'a [MachineLinks],
     world: &'a World,
 }
@@ -80,27 +93,35 @@ impl NewNode<'_> {
     fn would_meet(&self, requirement: &Requirement, host: &HostName) -> bool {
         let key = requirement.key.as_str();
         let is_a_host = |value: &String| self.world.pve.cluster_host(&value.as_str().into()).is_some();
+        let is_met_by = |node: &Node| requirement.allows(node.label(key));
+        let is_met_elsewhere = || {
+            let mut nodes = self.world.inventory.nodes.values();
+            nodes.any(|node| node.meta.key != self.replacing.meta.key && is_met_by(node))
+        };
+        let is_a_zone = topic(key) == "zone" && requirement.values.is_some();
         if key == HOSTNAME || key == NAME_FIELD {
             // A new Node is on no list of names. But the pod can do without it if another Node is.
-            let mut others = self
-                .world
-                .inventory
-                .nodes
-                .values()
-                .filter(|node| node.meta.key != self.replacing.meta.key);
-            requirement.wanted().is_empty() || others.any(|node| requirement.allows(node.label(key)))
+            requirement.wanted().is_empty() || is_met_elsewhere()
         } else if requirement.values.iter().flatten().any(is_a_host) {
             requirement.allows(Some(host))
-        } else if topic(key) == "zone" && requirement.values.is_some() {
-            // A zone can be a rack or an HA group. Only the Nodes that a host has already tell which it is in.
-            let mut there = self
-                .machines
-                .iter()
-                .filter(|links| links.host(&self.world.pve) == Some(host));
-            let zone = there.find_map(|links| links.node.as_ref()?.label(key));
-            requirement.allows(zone)
+        } else if is_a_zone || key.starts_with(HA_GROUP_LABELS) {
+            // A zone can be a rack or an HA group. The Nodes that a host has tell which it is in. With none, it is in
+            // the one that all the others are in.
+            let mut there = self.nodes_of(|links| links.host(&self.world.pve) == Some(host));
+            there
+                .next()
+                .map_or_else(|| self.nodes_of(|_| true).all(is_met_by), is_met_by)
         } else {
-            true
+            // A label that some of its kin lack was set by hand, and will not be on a new Node.
+            let mut of_its_kin = self.nodes_of(|links| kin(&links.machine) == self.kin);
+            of_its_kin.all(is_met_by) || !is_met_by(self.replacing) || is_met_elsewhere()
         }
+    }
+
+    /// Only those that have all their labels by now.
+    fn nodes_of(&self, is_wanted: impl Fn(&MachineLinks) -> bool) -> impl Iterator<Item = &Node> {
+        let wanted = self.machines.iter().filter(move |links| is_wanted(links));
+        let nodes = wanted.filter_map(|links| links.node.as_deref());
+        nodes.filter(|node| !node.awaits_capi && !node.awaits_ccm)
     }
 }

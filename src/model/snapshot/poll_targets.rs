@@ -3,7 +3,11 @@
 use crate::model::{
     base::{ids::TemplateId, units::count},
     capacity::ledger::Ledger,
-    groups::{group::NodeGroup, member::Member, verdict::Objection},
+    groups::{
+        group::NodeGroup,
+        member::Member,
+        verdict::{Objection, Vm},
+    },
     observed::{
         pve::{Pace, PollTargets, VmConfig, VmLocation},
         world::World,
@@ -66,7 +70,8 @@ fn may_be_about_to_go(member: &Member, world: &World) -> bool {
         .objection
         .as_ref()
         .is_some_and(|objection| objection.is_known() && objection.reason.is_about_the_vm());
-    is_autoscalers_next || is_kept_for_its_vm || Objection::noted_on(member).is_some()
+    let rests_on_its_state = Vm::of(member, world).is_some_and(|vm| vm.rests_on_its_state());
+    is_autoscalers_next || is_kept_for_its_vm || rests_on_its_state || Objection::noted_on(member).is_some()
 }
 
 fn can_be_read(vm: &VmLocation, world: &World) -> bool {

@@ -168,6 +168,18 @@ fn annotations_are_advised_in_the_form_that_their_keeper_leaves_alone() {
     }
 }
 
+#[test]
+fn no_advice_takes_replicas_out_of_a_manifest_that_lacks_a_size() {
+    let mut deployment = (*kept_by("helm", "helm").group("a").deployment).clone();
+    deployment.annotations.remove(MIN_SIZE);
+    deployment.annotations.insert(MAX_SIZE.into(), "5".into());
+    let advice = to_annotate(&deployment, &[("key", "2".into()), (MAX_SIZE, "5".into())]);
+    assert!(
+        advice.contains("min-size: \"0\"") && advice.contains("max-size: \"8\""),
+        "{advice}"
+    );
+}
+
 /// Flux takes off what `kubectl annotate` has added. With `replicas` gone too, Cluster API would make 8 workers 1.
 #[test]
 fn sizes_that_were_set_by_hand_go_into_the_manifest_before_replicas_leaves_it() {

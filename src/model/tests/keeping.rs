@@ -180,6 +180,18 @@ fn only_a_vm_that_may_be_about_to_go_is_read() {
             ("at rest", |_| {}, 0),
             ("cluster-autoscaler's taint", |w| w.node("a-1").is_unneeded = true, 1),
             ("an unready Node", |w| w.node("a-1").ready = false, 1),
+            (
+                "one that could not be read",
+                |w| {
+                    w.pve
+                        .vms
+                        .entry(1001)
+                        .or_default()
+                        .record(NOW, Err(pve_error(ErrorKind::Unreachable)))
+                },
+                1,
+            ),
+            ("one that has another name", |w| w.vm_state(1001).name = "pet".into(), 1),
             ("found to be protected", |w| w.vm_state(1001).protected = true, 1),
             (
                 "by an earlier run",

@@ -63,6 +63,7 @@ fn a_guest_that_is_named_like_a_machine_and_has_none_is_a_problem() {
                 "",
             ),
             ("it has its machine", add_its_machine, ""),
+            ("a restore is under way", |w| w.cluster().paused = true, ""),
             ("which went after PVE was read", |w| delete_its_machine(w, 0), ""),
             ("or before", |w| delete_its_machine(w, 5), "orphaned-vm"),
             (
@@ -101,4 +102,9 @@ fn a_node_whose_machine_and_vm_are_gone_is_a_problem() {
             ("it has its machine", add_its_machine, ""),
         ],
     );
+
+    add_guest_named(&mut start, OF_THE_SOURCE);
+    let snapshot = start.snapshot();
+    let mut fixes = snapshot.problems().map(|(_, problem)| &problem.fix);
+    assert!(fixes.any(|fix| fix.starts_with("It is still a Node") && fix.contains("kubectl drain")));
 }

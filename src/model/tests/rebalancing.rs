@@ -71,6 +71,16 @@ fn it_evens_the_hosts_out_with_the_fewest_moves() {
                 World::begin_upgrade,
                 "pool workers is being upgraded; try again when that is over",
             ),
+            (
+                "in which all are kept",
+                |w| {
+                    on_each_of_pv1(w, |w, name| {
+                        w.add_volume(name, &[&format!("{HOSTNAME}={name}")]);
+                    });
+                    w.begin_upgrade();
+                },
+                none,
+            ),
         ],
     );
 }

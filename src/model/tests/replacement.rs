@@ -691,6 +691,20 @@ fn a_host_that_dies_in_mid_replacement_does_not_stop_the_others() {
 }
 
 #[test]
+fn nor_does_one_that_has_only_the_new_machine() {
+    let mut world = upgrading([2, 0]);
+    world.leave("pv1", gib(1));
+    take_step(&mut world);
+    world.add_machine(&world.on("pv2"), Running);
+    world.machine(&format!("{}-1", world.on("pv2"))).meta.created = NOW;
+    world = world.with_newcomers_named();
+    world.leave("pv1", gib(16));
+    assert!(next(&world).starts_with("wait"), "{}", next(&world));
+    world.set_offline("pv2");
+    assert_eq!(next(&world), "add to current pv1 for outdated pv1 #2");
+}
+
+#[test]
 fn a_claim_whose_room_is_gone_is_given_up_in_the_end() {
     let mut start = upgrading([1, 0]);
     allow(&mut start, 0, 1);

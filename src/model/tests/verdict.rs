@@ -477,6 +477,22 @@ fn a_replacement_needs_cluster_api_to_drain() {
                 [GO; 2],
             ),
             ("that is being deleted", |w| add_control_plane(w, "lab1", true), KEPT),
+            (
+                "whose control plane is being deleted",
+                |w| {
+                    add_control_plane(w, "lab1", false);
+                    w.control_plane = ControlPlane::Deleting;
+                },
+                KEPT,
+            ),
+            (
+                "a Node that Cluster API has never let pods onto",
+                |w| {
+                    w.machine("a-1").node_ref = None;
+                    w.node("a-1").awaits_capi = true;
+                },
+                [GO; 2],
+            ),
             ("of another cluster", |w| add_control_plane(w, "lab2", false), KEPT),
             (
                 "its operator wants no drain",
@@ -504,6 +520,10 @@ fn a_replacement_must_be_where_the_pods_can_run() {
     fn mount(world: &mut World, terms: &[&str]) {
         world.add_volume("data", terms);
         world.add_pod("a-1", |pod| pod.claims = vec![claim("data")]);
+    }
+    fn select_ssd(world: &mut World, nodes: &[&str]) {
+        nodes.iter().for_each(|node| label(world, node, "disk", "ssd"));
+        require(world, &["disk=ssd"]);
     }
     /// The second Machine moves to `pv2`.
     fn put_in_racks(world: &mut World, of_pv2: &str) {
@@ -549,7 +569,30 @@ fn a_replacement_must_be_where_the_pods_can_run() {
                 |w| require(w, &["kubernetes.io/hostname in (a-1,a-2)"]),
                 [GO; 2],
             ),
-            ("a label of the whole group", |w| require(w, &["pool=workers"]), [GO; 2]),
+            (
+                "a label of the whole group",
+                |w| select_ssd(w, &["a-1", "a-2"]),
+                [GO; 2],
+            ),
+            ("one that was set by hand", |w| select_ssd(w, &["a-1"]), TIED),
+            (
+                "the only zone there is, and a host with no Node",
+                |w| {
+                    label(w, "a-1", "k8s.io/zone", "dc1");
+                    label(w, "a-2", "k8s.io/zone", "dc1");
+                    mount(w, &["k8s.io/zone=dc1"]);
+                },
+                [GO; 2],
+            ),
+            (
+                "an HA group that the other host is not in",
+                |w| {
+                    w.migrate(1002, "pv2");
+                    label(w, "a-1", "group.topology.proxmox.sinextra.dev/fast", "");
+                    require(w, &["group.topology.proxmox.sinextra.dev/fast"]);
+                },
+                TIED,
+            ),
             (
                 "pods that were not looked at",
                 |w| w.surveys.clear(),

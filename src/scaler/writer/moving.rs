@@ -39,7 +39,11 @@ impl Writer {
         }
 
         let is_due = |candidate: &&Candidate<'_>| {
-            let is_hindered = !candidate.member.ties.is_empty() || candidate.why_it_stays().is_some();
+            let has_a_pod_that_stays = candidate
+                .moving
+                .as_ref()
+                .is_some_and(|moving| moving.obstacle.is_some());
+            let is_hindered = !candidate.member.ties.is_empty() || has_a_pod_that_stays;
             let last = world.surveys.get(candidate.uid());
             last.is_none_or(|last| last.result.is_err() || (is_hindered && age(world.now, last.at) >= SURVEY_INTERVAL))
         };

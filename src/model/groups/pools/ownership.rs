@@ -1,6 +1,6 @@
 //! The problems of host groups whose MachineSets another MachineDeployment could adopt, or has.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::model::{
     base::shell::quoted,
@@ -78,18 +78,32 @@ fn wrong_owner(Stray { set, group, owner }: &Stray<'_>, world: &World) -> Proble
         None => format!("MachineSet {set} has lost its host group {name}"),
     };
     let fix = match world.inventory.machine_deployments.get(*group) {
-        Some(rightful) => {
-            let replace = |field: &str, value: &str| json!({"op": "replace", "path": format!("/metadata/ownerReferences/0/{field}"), "value": value});
-            let patch = json!([replace("name", name), replace("uid", &rightful.meta.uid)]).to_string();
-            format!(
-                "Give it back at once: {kubectl} patch machineset {} --type=json -p {}",
-                quoted(set),
-                quoted(&patch)
-            )
-        }
+        Some(rightful) => format!(
+            "Give it back at once: {kubectl} patch machineset {} --type=json -p {}",
+            quoted(set),
+            quoted(&giving_back(rightful).to_string())
+        ),
         None => format!(
             "Restore the MachineDeployment {name}. We do not make it anew, as an empty one would remove the set's Machines."
         ),
     };
     Problem::new(ProblemCode::WrongOwner, message, fix)
+}
+
+/// The adopter has overwritten the set's labels and lowered its size, and the group has made a second set since. Of two
+/// sets of the group's size Cluster API keeps the older, which is this one.
+fn giving_back(rightful: &MachineDeployment) -> Value {
+    let set = |path: &str, value: Value| json!({"op": "add", "path": path, "value": value});
+    let name = rightful.meta.name();
+    let mut patch = vec![
+        set("/metadata/ownerReferences/0/name", json!(name)),
+        set("/metadata/ownerReferences/0/uid", json!(*rightful.meta.uid)),
+        set("/spec/replicas", json!(rightful.replicas)),
+    ];
+    let mut labels = rightful.machine_labels.clone();
+    labels.insert(DEPLOYMENT_LABEL.to_owned(), name.to_owned());
+    labels.retain(|key, _| rightful.selector.0.iter().any(|requirement| requirement.key == *key));
+    let pointer = |key: &str| format!("/metadata/labels/{}", key.replace('/', "~1"));
+    patch.extend(labels.iter().map(|(key, value)| set(&pointer(key), json!(value))));
+    patch.into()
 }

@@ -1,7 +1,7 @@
 //! Whether Cluster API would drain the Machine's Node, and so honour its PodDisruptionBudgets.
 //!
 //! It takes a cluster with no control-plane Machine for one that is being torn down, unless the control plane says that
-//! it is externally managed. It then destroys the VM at once.
+//! it is externally managed. It does the same once the control plane is being deleted. It then destroys the VM at once.
 
 use super::{KeepReason, Objection, Outlook};
 use crate::model::{
@@ -12,7 +12,7 @@ use crate::model::{
     },
 };
 
-pub const NO_CONTROL_PLANE: &str = "the cluster has no control-plane Machine and no externally managed control plane";
+pub const NO_CONTROL_PLANE: &str = "the cluster has no control-plane Machine and no externally managed control plane, or its control plane is being deleted";
 pub const TO_BE_DRAINED: &str = "Give the Cluster a controlPlaneRef to an object with status.externalManagedControlPlane: true, \
      or bring its control-plane Machines back.";
 
@@ -25,10 +25,9 @@ pub enum Draining {
 
 impl Draining {
     pub fn of_cluster(world: &World) -> Self {
-        if has_a_control_plane_machine(world) {
-            return Self::Happens;
-        }
         match (control_plane_ref(world), world.control_plane) {
+            (Some(_), ControlPlane::Deleting) => Self::IsSkipped,
+            _ if has_a_control_plane_machine(world) => Self::Happens,
             (None, _) | (_, ControlPlane::NotHosted) => Self::IsSkipped,
             (_, ControlPlane::Hosted) => Self::Happens,
             (_, ControlPlane::Unread) => Self::Unknown,
@@ -36,12 +35,13 @@ impl Draining {
     }
 }
 
-/// The object that decides, if the Machines do not.
-pub fn control_plane_to_read(world: &World) -> Option<&ControlPlaneRef> {
-    control_plane_ref(world).filter(|_| !has_a_control_plane_machine(world))
+/// Whether the control plane is worth reading even while no step is due.
+pub fn rests_on_the_control_plane(world: &World) -> bool {
+    let machines_decide = has_a_control_plane_machine(world) && world.control_plane != ControlPlane::Deleting;
+    control_plane_ref(world).is_some() && !machines_decide
 }
 
-fn control_plane_ref(world: &World) -> Option<&ControlPlaneRef> {
+pub fn control_plane_ref(world: &World) -> Option<&ControlPlaneRef> {
     world
         .inventory
         .clusters
@@ -56,7 +56,9 @@ fn has_a_control_plane_machine(world: &World) -> bool {
 }
 
 pub(super) fn objection(draining: Draining, member: &Member) -> Option<Objection> {
-    if !member.has_joined() || member.machine.skips_drain {
+    // Cluster API's start-up taint has kept every workload off it.
+    let never_had_pods = member.machine.node_ref.is_none() && member.node.as_ref().is_none_or(|node| node.awaits_capi);
+    if !member.has_joined() || never_had_pods || member.machine.skips_drain {
         return None;
     }
     let (outlook, why, fix) = match draining {

@@ -341,6 +341,13 @@ impl<'a> Vm<'a> {
         is_unread || self.doubt(Evidence::LastKnown).is_some()
     }
 
+    /// Whether the verdict would change if its own reading were forgotten: that has failed, or has cleared a new name.
+    pub fn rests_on_its_state(&self) -> bool {
+        let is_renamed = |state: &VmState| state.name != self.machine.meta.name();
+        let state = self.state();
+        state.is_some_and(|state| state.is_failing() || state.get().is_some_and(is_renamed))
+    }
+
     /// Whether PVE, read since the VM was finished, has it no more.
     pub fn is_destroyed(&self) -> bool {
         let was_read_since = self.machine.was_finished_at(self.world.pve.resources.at());
