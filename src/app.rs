@@ -6,6 +6,7 @@ mod session;
 mod settings;
 mod startup;
 mod supervisor;
+mod workloads;
 
 pub use session::Session;
 pub use settings::{ServerSettings, Settings};

@@ -2,25 +2,21 @@
 
 mod listener;
 mod observe;
-mod router;
 mod scan;
 mod service;
 mod socket;
 mod tls;
 mod wire;
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{convert::Infallible, future, time::Duration};
 
-use futures::future::join;
-use hyper::{server::conn::http2, service::service_fn};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use futures::stream;
+use tokio_util::sync::CancellationToken;
+use tonic::transport::Server;
 use tonic_health::ServingStatus;
+use tower::layer::layer_fn;
 
-use self::{
-    listener::{Acceptor, Connection},
-    router::Router,
-};
+use self::{listener::Acceptor, observe::Observed, proto::cloud_provider_server::CloudProviderServer};
 
 pub use observe::CallHook;
 pub use service::Provider;
@@ -32,6 +28,9 @@ pub mod proto {
     tonic::include_proto!("clusterautoscaler.cloudprovider.v1.externalgrpc");
 }
 
+const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+/// Room for the largest Pod that etcd stores, sent in both its wire forms.
+const MAX_MESSAGE_BYTES: usize = 4 << 20;
 const MAX_STREAMS: u32 = 256;
 /// grpc-go's clients answer pings, so a peer that does not is gone.
 const KEEPALIVE: Duration = Duration::from_secs(60);
@@ -58,45 +57,25 @@ pub async fn serve(
         set_health(ServingStatus::Serving).await;
     };
 
-    let mut acceptor = Acceptor::new(listener, tls);
-    let router = Arc::new(Router::new(provider, health_service, on_call)?);
-    let connections = TaskTracker::new();
-    let accept = async {
-        loop {
-            let connection = acceptor.next().await;
-            connections.spawn(serve_connection(connection, router.clone(), shutdown.clone()));
-        }
-    };
-    shutdown.run_until_cancelled(join(follow_readiness, accept)).await;
-    // A new caller is refused at once, and does not wait for an answer that will not come.
-    drop(acceptor);
-    connections.close();
-    connections.wait().await;
-    Ok(())
-}
-
-/// cluster-autoscaler makes a thousand calls in a row, each of which takes us microseconds to answer. The layers of
-/// tonic's own server would cost more than the answers, so this uses hyper's.
-async fn serve_connection(connection: Connection, router: Arc<Router>, shutdown: CancellationToken) {
-    let peer = connection.peer.clone();
-    let service = service_fn(move |request| {
-        peer.note_call();
-        router.clone().answer(request)
+    // The socket closes with this stream. So a new caller is refused at once, while the calls under way finish.
+    let connections = stream::unfold(Acceptor::new(listener, tls), async |mut acceptor| {
+        let connection = shutdown.run_until_cancelled(acceptor.next()).await?;
+        Some((Ok::<_, Infallible>(connection), acceptor))
     });
-    let serving = http2::Builder::new(TokioExecutor::new())
-        .timer(TokioTimer::new())
-        .max_concurrent_streams(MAX_STREAMS)
-        .keep_alive_interval(KEEPALIVE)
-        .serve_connection(TokioIo::new(connection), service);
-    let mut serving = pin!(serving);
-    let result = match shutdown.run_until_cancelled(&mut serving).await {
-        Some(result) => result,
-        None => {
-            serving.as_mut().graceful_shutdown();
-            serving.await
-        }
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    if let Err(error) = result {
-        tracing::debug!("a caller's connection has failed: {error}");
-    }
+    let serving = Server::builder()
+        .max_concurrent_streams(MAX_STREAMS)
+        .http2_keepalive_interval(Some(KEEPALIVE))
+        .layer(layer_fn(|inner| Observed::new(inner, on_call.clone())))
+        .add_service(CloudProviderServer::new(provider).max_decoding_message_size(MAX_MESSAGE_BYTES))
+        .add_service(health_service)
+        .add_service(reflection().build_v1()?)
+        .add_service(reflection().build_v1alpha()?)
+        .serve_with_incoming_shutdown(connections, future::pending());
+    let (served, _) = tokio::join!(serving, shutdown.run_until_cancelled(follow_readiness));
+    Ok(served?)
 }

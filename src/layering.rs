@@ -4,13 +4,13 @@ use std::{fs, path::Path};
 
 use proc_macro2::{Delimiter, TokenStream, TokenTree};
 
-/// What each module may import. The adapters meet only in `app`.
+/// What each module may import. No adapter knows of another.
 const MODULES: &[(&str, &[&str])] = &[
     ("model", &[]),
     ("ports", &["model"]),
     ("capi", &["model", "ports"]),
     ("pve", &["model", "ports"]),
-    ("scaler", &["model", "ports"]),
+    ("scaler", &["model", "ports", "capi", "pve"]),
     ("telemetry", &["model", "ports"]),
     ("grpc", &["model", "ports", "scaler"]),
     ("app", &["model", "ports", "capi", "pve", "scaler", "telemetry", "grpc"]),

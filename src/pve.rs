@@ -9,7 +9,7 @@ mod tls;
 mod values;
 
 pub use access::{Access, Endpoint};
-pub use api::Api;
+pub use api::{Api, Reply};
 pub use client::Client;
 #[cfg(test)]
 pub use client::classify;

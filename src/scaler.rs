@@ -1,11 +1,16 @@
-//! Publishes the snapshot, and runs each write as plan, apply, record.
+//! Publishes the snapshot, and makes every write: `raise` is the only increase, `remove` the only removal, and `chores`
+//! the only runner of what nobody called for.
 
 mod cache;
+mod chores;
 mod commit;
 mod deadline;
+mod lease;
 mod live;
+mod own_claims;
 mod queue;
-mod reservations;
+mod raise;
+mod remove;
 mod surveying;
 mod writer;
 

@@ -2,7 +2,6 @@
 
 mod changes;
 mod connections;
-mod exposition;
 mod gauges;
 pub mod http;
 mod journal;

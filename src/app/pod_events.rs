@@ -13,11 +13,7 @@ use tokio::{
 use super::Session;
 use crate::{
     capi::{Api, Connection},
-    model::{
-        base::{ids::ObjectKey, units::age},
-        snapshot::Snapshot,
-        views::why::Why,
-    },
+    model::{base::ids::ObjectKey, views::why::Why},
     ports::ApiError,
     scaler::Cache,
 };
@@ -36,8 +32,6 @@ const FIRST_BACK_OFF: Duration = Duration::from_secs(2);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(300);
 /// A watch that has lasted this long had no lasting fault.
 const RECOVERED: Duration = Duration::from_secs(60);
-/// A replica that has not been called for this long is a standby.
-const LONGEST_SCAN: Duration = Duration::from_secs(120);
 
 struct Waiting {
     pod: ObjectKey,
@@ -61,15 +55,8 @@ pub fn start(session: &mut Session) {
 }
 
 async fn until_called(cache: &Cache) {
-    let is_called = |snapshot: &Arc<Snapshot>| {
-        let world = &snapshot.world;
-        world
-            .autoscaler
-            .last_scan
-            .is_some_and(|at| age(world.now, at) < LONGEST_SCAN)
-    };
     // The sender is the cache's own, so this cannot fail.
-    let _ = cache.snapshots().wait_for(is_called).await;
+    let _ = cache.snapshots().wait_for(|_| cache.is_leading()).await;
 }
 
 async fn follow(api: Arc<Api>, workload: Arc<Connection>, cache: Arc<Cache>, waiting: mpsc::Sender<Waiting>) {

@@ -69,6 +69,7 @@ pub async fn run(settings: Settings, server: ServerSettings) -> anyhow::Result<(
         move |decision| deciding.decided(decision),
     );
     let writer = Arc::new(writer);
+    session.tasks.spawn("chores", writer.clone().do_chores());
     let refreshing = journal.clone();
     let provider = Provider::new(session.cache.clone(), writer.clone(), move || refreshing.refreshed());
     let metrics = session.metrics.clone();
@@ -195,7 +196,6 @@ fn start_telemetry(session: &mut Session, journal: &Arc<Journal>, listener: TcpL
                     && let Err(error) = api.event(&about, warning, reason, &note, at).await
                 {
                     tracing::warn!("cannot record an Event: {error}");
-                    break;
                 }
             }
         }

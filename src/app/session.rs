@@ -22,7 +22,7 @@ use crate::{
         plan::{moves, pool},
         snapshot::Snapshot,
     },
-    ports::{ApiError, HostReader, Observer},
+    ports::{ApiError, Observer},
     pve::{self, Poller},
     scaler::{self, Cache, Neighbours, neighbour_kinds},
     telemetry::Metrics,
@@ -116,7 +116,9 @@ impl Session {
         let timing = metrics.clone();
         tasks.spawn(
             "snapshot",
-            cache.clone().keep_publishing(move |took| timing.snapshot_built(took)),
+            cache
+                .clone()
+                .keep_publishing(settings.poll_interval / 2, move |took| timing.snapshot_built(took)),
         );
         let following = follow_autoscaler(
             api.clone(),
@@ -147,7 +149,7 @@ impl Session {
         startup::check(&self.cache.snapshot().world)?;
         self.wait(|snapshot| snapshot.complete).await?;
         read_autoscaler(&self.api, &self.cache, &self.autoscaler_status).await;
-        scaler::read_control_plane(&*self.api, &self.cache).await;
+        scaler::read_control_plane(&self.api, &self.cache).await;
         // A command about the hosts has no way to any cluster's pods.
         if !self.cache.policy.every_cluster {
             let snapshot = self.cache.snapshot();
@@ -155,7 +157,7 @@ impl Session {
             let nodes = due
                 .iter()
                 .filter_map(|candidate| moves::survey_target(candidate.member));
-            scaler::survey(&*self.api, &self.cache, nodes.collect()).await;
+            scaler::survey(&self.api, &self.cache, nodes.collect()).await;
         }
         Ok(self.cache.publish())
     }
@@ -201,7 +203,7 @@ impl Session {
         )
         .await;
         let nodes = members.into_iter().filter_map(moves::survey_target);
-        scaler::survey(&*self.api, &self.cache, nodes.collect()).await;
+        scaler::survey(&self.api, &self.cache, nodes.collect()).await;
         self.cache.publish()
     }
 
@@ -231,7 +233,7 @@ async fn follow_control_plane(api: Arc<Api>, cache: Arc<Cache>) {
     let is_wanted =
         |snapshot: &Arc<Snapshot>| snapshot.world.inventory.is_usable() && rests_on_the_control_plane(&snapshot.world);
     while snapshots.wait_for(is_wanted).await.is_ok() {
-        scaler::read_control_plane(&*api, &cache).await;
+        scaler::read_control_plane(&api, &cache).await;
         time::sleep(CONTROL_PLANE_INTERVAL).await;
     }
 }

@@ -1,4 +1,7 @@
-//! Single requests: discovery, reads, conditional writes, Events and access reviews.
+//! Single requests: reads, conditional writes and access reviews.
+
+mod discovery;
+mod events;
 
 mod host_groups;
 mod moves;
@@ -8,14 +11,19 @@ mod shared;
 use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
+use k8s_openapi::api::{
+    authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec},
+    core::v1::ConfigMap,
+};
 use kube::core::{
     self as kube_core,
     params::{DeleteParams, GetParams, ListParams, Patch, PatchParams, PostParams, Preconditions, WatchParams},
 };
 use parking_lot::{Mutex, MutexGuard};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json, value::RawValue};
 
+pub use self::host_groups::GroupWrite;
 use super::{
     parse::Parser,
     resources::{Need, Resource},
@@ -30,12 +38,12 @@ use crate::{
             node::{KEPT, Node, SCALE_DOWN_DISABLED, ScaleDownAnnotation},
             objects::{DEPLOYMENT_LABEL, Machine, MachineDeployment, ObjectMeta, SEEN_ON},
             policy::Policy,
-            removals::{DELETE_MACHINE, DeleteAnnotation, Mark, NODE_WHEN_MARKED, REMOVING},
-            replacements::REPLACING,
+            removals::{DELETE_MACHINE, DeleteAnnotation, Mark, NODE_WHEN_MARKED, PendingRemovals, REMOVING},
+            replacements::{REPLACING, Replacements},
             world::AutoscalerHealth,
         },
     },
-    ports::{ApiError, ClusterApi, Reply, Scaling},
+    ports::{ApiError, Reply},
 };
 
 const PAGE_SIZE: u32 = 250;
@@ -105,6 +113,14 @@ pub enum Scope {
     OtherNamespaces,
 }
 
+/// One patch of a MachineDeployment. What is `None` stays as it is.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Scaling<'a> {
+    pub replicas: Option<u32>,
+    pub pending: Option<&'a PendingRemovals>,
+    pub replacements: Option<&'a Replacements>,
+}
+
 /// A whole list, and the version from which a watch follows it.
 pub struct List {
     pub objects: Vec<Object>,
@@ -118,12 +134,18 @@ fn with_write_timeout(mut request: HttpRequest) -> Result<HttpRequest, kube_core
     Ok(request)
 }
 
-fn create(collection: &kube_core::Request, object: &Value) -> Result<HttpRequest, kube_core::request::Error> {
+/// Of one of Kubernetes' own kinds.
+fn collection_of<T: kube_core::Resource<DynamicType = ()>>(namespace: Option<&str>) -> kube_core::Request {
+    kube_core::Request::new(T::url_path(&(), namespace))
+}
+
+fn create(collection: &kube_core::Request, object: &impl Serialize) -> Result<HttpRequest, kube_core::request::Error> {
     let params = PostParams {
         field_manager: Some(FIELD_MANAGER.to_owned()),
         ..PostParams::default()
     };
-    collection.create(&params, object.to_string().into_bytes())
+    let body = serde_json::to_vec(object).map_err(kube_core::request::Error::SerializeBody)?;
+    collection.create(&params, body)
 }
 
 fn patch_params() -> PatchParams {
@@ -165,41 +187,17 @@ impl Api {
         retry::while_busy(request, |request| server.send(request)).await
     }
 
-    /// Finds the best version that the server has of a kind.
-    pub async fn discover(&self, kind: Kind) -> Result<(), ApiError> {
-        let resource = Resource::of(kind);
-        for version in resource.versions {
-            let request = resource.discovery(version)?;
-            let listing: Value = match self.send(kind, request).await {
-                Err(ApiError::NotFound(_)) => continue,
-                reply => decode(&reply?)?,
-            };
-            if listing["resources"]
-                .as_array()
-                .into_iter()
-                .flatten()
-                .any(|served| served["name"] == resource.plural)
-            {
-                self.versions().insert(kind, version);
-                return Ok(());
-            }
-        }
-        let Resource {
-            plural,
-            group,
-            versions,
-            ..
-        } = resource;
-        Err(ApiError::NotFound(format!(
-            "the server has no CRD {plural}.{group} at {}",
-            versions.join(" or ")
-        )))
+    fn version(&self, kind: Kind) -> &'static str {
+        let discovered = self.versions().get(&kind).copied();
+        discovered.unwrap_or(Resource::of(kind).versions[0])
+    }
+
+    fn api_version(&self, kind: Kind) -> String {
+        format!("{}/{}", Resource::of(kind).group, self.version(kind))
     }
 
     fn collection(&self, kind: Kind, namespace: Option<&str>) -> kube_core::Request {
-        let resource = Resource::of(kind);
-        let version = self.versions().get(&kind).copied().unwrap_or(resource.versions[0]);
-        resource.collection(version, namespace)
+        Resource::of(kind).collection(self.version(kind), namespace)
     }
 
     /// The collection to ask, and the field selector.
@@ -238,12 +236,12 @@ impl Api {
 
     /// Lists page by page, and decodes item by item, so that a large list is never held as JSON. It asks the cluster
     /// that has the kind `beside`, and returns the list's version.
-    async fn for_each(
+    async fn for_each<T: DeserializeOwned>(
         &self,
         beside: Kind,
         collection: &kube_core::Request,
         params: ListParams,
-        mut visit: impl FnMut(&Value),
+        mut visit: impl FnMut(&T),
     ) -> Result<String, ApiError> {
         let mut params = params.limit(PAGE_SIZE);
         loop {
@@ -305,73 +303,39 @@ impl Api {
         } else {
             &self.namespace
         };
-        let attributes = json!({
-            "group": need.group,
-            "resource": need.plural,
-            "verb": need.verb,
-            "namespace": need.namespaced.then_some(namespace),
+        let attributes = ResourceAttributes {
+            group: Some(need.group.to_owned()),
+            resource: Some(need.plural.to_owned()),
+            verb: Some(need.verb.to_owned()),
+            namespace: need.namespaced.then(|| namespace.clone()),
             // RBAC does not know the name of what is about to be created.
-            "name": shared_name.filter(|_| need.verb != "create"),
-        });
-        let review = json!({
-            "apiVersion": "authorization.k8s.io/v1",
-            "kind": "SelfSubjectAccessReview",
-            "spec": {"resourceAttributes": attributes},
-        });
-        let request = create(&Resource::ACCESS_REVIEWS.collection("v1", None), &review)?;
-        let reply: Value = decode(&self.send(need.kind, request).await?)?;
-        Ok(reply["status"]["allowed"] == true)
+            name: shared_name.filter(|_| need.verb != "create").map(String::from),
+            ..Default::default()
+        };
+        let review = SelfSubjectAccessReview {
+            spec: SelfSubjectAccessReviewSpec {
+                resource_attributes: Some(attributes),
+                ..Default::default()
+            },
+            ..Default::default()
+        };
+        let request = create(&collection_of::<SelfSubjectAccessReview>(None), &review)?;
+        let reply: SelfSubjectAccessReview = decode(&self.send(need.kind, request).await?)?;
+        Ok(reply.status.is_some_and(|status| status.allowed))
     }
 
     /// Reads the ConfigMap in which cluster-autoscaler reports its state, beside the Nodes.
     pub async fn autoscaler_health(&self, key: &ObjectKey) -> Result<AutoscalerHealth, ApiError> {
-        let collection = Resource::CONFIG_MAPS.collection("v1", key.namespace.as_deref());
+        let collection = collection_of::<ConfigMap>(key.namespace.as_deref());
         let request = collection.get(&key.name, &GetParams::default())?;
-        let config_map: Value = decode(&self.send(Kind::Node, request).await?)?;
-        let text = config_map["data"]["status"].as_str().unwrap_or_default();
-        let status: Value = serde_saphyr::from_str(text).unwrap_or_default();
+        let config_map: ConfigMap = decode(&self.send(Kind::Node, request).await?)?;
+        let text = config_map.data.unwrap_or_default().remove("status").unwrap_or_default();
+        let status: Value = serde_saphyr::from_str(&text).unwrap_or_default();
         Ok(match status["clusterWide"]["health"]["status"].as_str() {
             Some("Unhealthy") => AutoscalerHealth::Halted,
             Some("Healthy") => AutoscalerHealth::Scaling,
             _ => AutoscalerHealth::Unknown,
         })
-    }
-
-    /// Records an Event on a MachineDeployment.
-    pub async fn event(
-        &self,
-        about: &ObjectMeta,
-        warning: bool,
-        reason: &str,
-        note: &str,
-        at: Timestamp,
-    ) -> Result<(), ApiError> {
-        let version = self
-            .versions()
-            .get(&Kind::MachineDeployment)
-            .copied()
-            .unwrap_or_default();
-        let event = json!({
-            "apiVersion": "events.k8s.io/v1",
-            "kind": "Event",
-            "metadata": {"generateName": format!("{}-", about.name())},
-            "eventTime": format!("{at:.6}"),
-            "type": if warning { "Warning" } else { "Normal" },
-            "action": "Scale",
-            "reason": reason,
-            "note": note[..note.floor_char_boundary(1000)],
-            "reportingController": FIELD_MANAGER,
-            "reportingInstance": FIELD_MANAGER,
-            "regarding": {
-                "apiVersion": format!("cluster.x-k8s.io/{version}"),
-                "kind": "MachineDeployment",
-                "namespace": self.namespace,
-                "name": about.name(),
-                "uid": about.uid,
-            },
-        });
-        let request = create(&Resource::EVENTS.collection("v1", Some(&self.namespace)), &event)?;
-        self.send(Kind::MachineDeployment, request).await.map(drop)
     }
 }
 
@@ -381,17 +345,19 @@ fn version_read(meta: &ObjectMeta) -> Result<&str, ApiError> {
     meta.resource_version.as_deref().ok_or_else(unversioned)
 }
 
-impl ClusterApi for Api {
-    fn get<'a>(&'a self, kind: Kind, key: &'a ObjectKey) -> Reply<'a, Object> {
-        Box::pin(async move { Ok(self.parser.parse(kind, &self.get_raw(kind, key).await?)) })
+/// Every write but `mark` and `touch` is conditional on the version of the object passed in.
+impl Api {
+    pub async fn get(&self, kind: Kind, key: &ObjectKey) -> Result<Object, ApiError> {
+        Ok(self.parser.parse(kind, &self.get_raw(kind, key).await?))
     }
 
-    fn list<'a>(&'a self, kind: Kind, deployment: Option<&'a str>) -> Reply<'a, Vec<Object>> {
+    /// The objects labelled as one MachineDeployment's, or all in the namespace.
+    pub async fn list(&self, kind: Kind, deployment: Option<&str>) -> Result<Vec<Object>, ApiError> {
         let selector = deployment.map(|name| format!("{DEPLOYMENT_LABEL}={name}"));
-        Box::pin(async move { Ok(self.list_all(kind, Scope::Own, selector).await?.objects) })
+        Ok(self.list_all(kind, Scope::Own, selector).await?.objects)
     }
 
-    fn scale<'a>(&'a self, deployment: &'a MachineDeployment, scaling: Scaling<'a>) -> Reply<'a, Object> {
+    pub async fn scale(&self, deployment: &MachineDeployment, scaling: Scaling<'_>) -> Result<Object, ApiError> {
         // In a merge patch, null removes the annotation.
         let mut patch = json!({"metadata": {}});
         if let Some(pending) = scaling.pending {
@@ -403,45 +369,49 @@ impl ClusterApi for Api {
         if let Some(replicas) = scaling.replicas {
             patch["spec"] = json!({"replicas": replicas});
         }
-        Box::pin(self.patch_if_unchanged(Kind::MachineDeployment, &deployment.meta, patch))
+        self.patch_if_unchanged(Kind::MachineDeployment, &deployment.meta, patch)
+            .await
     }
 
+    /// Sets our `delete-machine` annotation whatever has become of the Machine, and returns the Machine as it then is.
+    ///
     /// Cluster API updates a Machine's status all the time, so among fifty of them a condition on the version would
     /// always fail for one. The UID keeps the mark off a later Machine of the same name.
-    fn mark<'a>(&'a self, machine: &'a Machine, mark: Mark) -> Reply<'a, Object> {
+    pub async fn mark(&self, machine: &Machine, mark: Mark) -> Result<Object, ApiError> {
         let annotations = json!({
             DELETE_MACHINE: DeleteAnnotation::value_at(mark.at),
             NODE_WHEN_MARKED: mark.node.value(),
         });
         let patch = json!({"metadata": {"uid": machine.meta.uid, "annotations": annotations}});
-        Box::pin(self.patch(Kind::Machine, &machine.meta, patch))
+        self.patch(Kind::Machine, &machine.meta, patch).await
     }
 
-    fn unmark<'a>(&'a self, machine: &'a Machine) -> Reply<'a, ()> {
+    pub async fn unmark(&self, machine: &Machine) -> Result<(), ApiError> {
         let patch = json!({"metadata": {"annotations": {DELETE_MACHINE: null, NODE_WHEN_MARKED: null}}});
-        Box::pin(async move {
-            self.patch_if_unchanged(Kind::Machine, &machine.meta, patch)
-                .await
-                .map(drop)
-        })
+
+        self.patch_if_unchanged(Kind::Machine, &machine.meta, patch)
+            .await
+            .map(drop)
     }
 
-    fn delete<'a>(&'a self, machine: &'a Machine) -> Reply<'a, ()> {
-        Box::pin(self.delete_if_unchanged(Kind::Machine, &machine.meta))
+    pub async fn delete(&self, machine: &Machine) -> Result<(), ApiError> {
+        self.delete_if_unchanged(Kind::Machine, &machine.meta).await
     }
 
-    fn touch<'a>(&'a self, machine: &'a Machine, host: &'a HostName, at: Timestamp) -> Reply<'a, ()> {
+    /// Notes where its VM now runs, whatever has become of the Machine.
+    pub async fn touch(&self, machine: &Machine, host: &HostName, at: Timestamp) -> Result<(), ApiError> {
         let annotations = json!({SEEN_ON: format!("{host} {at:.0}")});
         let patch = json!({"metadata": {"uid": machine.meta.uid, "annotations": annotations}});
-        Box::pin(async move { self.patch(Kind::Machine, &machine.meta, patch).await.map(drop) })
+        self.patch(Kind::Machine, &machine.meta, patch).await.map(drop)
     }
 
-    fn keep<'a>(&'a self, node: &'a Node, why: Option<&'a str>) -> Reply<'a, ()> {
+    /// Sets our `kept` and cluster-autoscaler's `scale-down-disabled`. `None` takes off what is ours of the two.
+    pub async fn keep(&self, node: &Node, why: Option<&str>) -> Result<(), ApiError> {
         let mut annotations = json!({KEPT: why});
         if !matches!(node.scale_down_annotation, ScaleDownAnnotation::Foreign { .. }) {
             annotations[SCALE_DOWN_DISABLED] = json!(why.map(|_| "true"));
         }
         let patch = json!({"metadata": {"annotations": annotations}});
-        Box::pin(async move { self.patch_if_unchanged(Kind::Node, &node.meta, patch).await.map(drop) })
+        self.patch_if_unchanged(Kind::Node, &node.meta, patch).await.map(drop)
     }
 }

@@ -4,23 +4,25 @@ use std::{
     env,
     error::Error,
     fs,
+    net::IpAddr,
     path::PathBuf,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use futures::AsyncBufRead;
 use http::{
-    Response,
+    Response, Uri,
     header::{DATE, RETRY_AFTER},
 };
 use kube::{
     Client, Config,
     client::ClientBuilder,
-    config::{KubeConfigOptions, Kubeconfig},
+    config::{Cluster, KubeConfigOptions, Kubeconfig, KubeconfigError},
 };
 use parking_lot::Mutex;
+use secrecy::{ExposeSecret, SecretString};
 use tokio::{sync::watch, time};
 use tower::{BoxError, util::MapFutureLayer};
 
@@ -51,6 +53,34 @@ impl Connection {
             client,
             fingerprint,
             on_request,
+            clock,
+        })
+    }
+
+    /// Whoever may write that Secret is not to run programs here, nor to have our files sent to their server.
+    pub async fn from_secret(kubeconfig: &SecretString) -> anyhow::Result<Self> {
+        let kubeconfig =
+            Kubeconfig::from_yaml(kubeconfig.expose_secret()).map_err(|_| anyhow!("its kubeconfig is not valid"))?;
+        let mut users = kubeconfig.auth_infos.iter().filter_map(|user| user.auth_info.as_ref());
+        let mut clusters = kubeconfig.clusters.iter().filter_map(|named| named.cluster.as_ref());
+        let reaches_out = users.any(|user| {
+            let files = [&user.token_file, &user.client_certificate, &user.client_key];
+            user.exec.is_some() || user.auth_provider.is_some() || files.iter().any(|file| file.is_some())
+        }) || clusters.any(|cluster| cluster.certificate_authority.is_some());
+        ensure!(
+            !reaches_out,
+            "its kubeconfig names a program or a file, so it is not used"
+        );
+
+        let config = config_of(kubeconfig)
+            .await
+            .map_err(|_| anyhow!("its kubeconfig cannot be used"))?;
+        let clock = Arc::default();
+        Ok(Self {
+            files: Vec::new(),
+            client: watch::Sender::new(client(config, &clock)?),
+            fingerprint: Mutex::default(),
+            on_request: Arc::new(|_, _| {}),
             clock,
         })
     }
@@ -107,6 +137,11 @@ fn convert(error: kube::Error) -> ApiError {
     match error {
         kube::Error::Api(status) => ApiError::from_status(status.code, &status.message),
         kube::Error::Service(ref error) if let Some(busy) = error.downcast_ref::<ApiError>() => busy.clone(),
+        // Its own message has the proxy's password.
+        kube::Error::ProxyProtocolUnsupported { .. } | kube::Error::ProxyProtocolDisabled { .. } => ApiError::Rejected(
+            "the proxy in HTTPS_PROXY or the kubeconfig's proxy-url must begin with http://, https:// or socks5://"
+                .to_owned(),
+        ),
         // A credential plugin's error can quote its output.
         kube::Error::Auth(_) => ApiError::Rejected("the kubeconfig's credentials cannot be loaded".to_owned()),
         other => {
@@ -152,7 +187,7 @@ fn fingerprint(files: &[PathBuf]) -> Vec<Vec<u8>> {
 }
 
 async fn connect(files: &[PathBuf], clock: &Arc<ServerClock>) -> anyhow::Result<Client> {
-    let mut config = match files.first() {
+    let config = match files.first() {
         None => {
             Config::incluster().map_err(|_| anyhow!("no kubeconfig was found, and this is no pod; set --kubeconfig"))?
         }
@@ -166,10 +201,24 @@ async fn connect(files: &[PathBuf], clock: &Arc<ServerClock>) -> anyhow::Result<
                     .and_then(|config| merged.merge(config))
                     .map_err(invalid)?;
             }
-            let config = Config::from_custom_kubeconfig(merged, &KubeConfigOptions::default()).await;
+            let config = config_of(merged).await;
             config.map_err(|error| anyhow!("the kubeconfig {} cannot be used: {error}", first.display()))?
         }
     };
+    client(config, clock)
+}
+
+async fn config_of(kubeconfig: Kubeconfig) -> Result<Config, KubeconfigError> {
+    let names_a_proxy = current_cluster(&kubeconfig).is_some_and(|cluster| cluster.proxy_url.is_some());
+    let mut config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
+    // As for kubectl, the environment's proxy is not for this machine's own addresses.
+    if is_loopback(&config.cluster_url) && !names_a_proxy {
+        config.proxy_url = None;
+    }
+    Ok(config)
+}
+
+fn client(mut config: Config, clock: &Arc<ServerClock>) -> anyhow::Result<Client> {
     // kube would repeat a write for minutes. Ours are looked up instead.
     config.default_retry = false;
     config.connect_timeout = Some(CONNECT_TIMEOUT);
@@ -179,6 +228,23 @@ async fn connect(files: &[PathBuf], clock: &Arc<ServerClock>) -> anyhow::Result<
     let clock = clock.clone();
     let reading = MapFutureLayer::new(move |reply| read_headers(reply, clock.clone()));
     Ok(builder.with_layer(&reading).build())
+}
+
+fn current_cluster(config: &Kubeconfig) -> Option<&Cluster> {
+    let mut contexts = config.contexts.iter();
+    let current = contexts.find(|named| Some(&named.name) == config.current_context.as_ref())?;
+    let name = &current.context.as_ref()?.cluster;
+    config
+        .clusters
+        .iter()
+        .find(|named| named.name == *name)?
+        .cluster
+        .as_ref()
+}
+
+fn is_loopback(server: &Uri) -> bool {
+    let host = server.host().unwrap_or_default().trim_matches(['[', ']']);
+    host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
 }
 
 /// kube keeps a reply's headers to itself, so the two that we need are read on their way in.

@@ -13,6 +13,7 @@ mod tools;
 
 use std::{cell::OnceCell, sync::Arc};
 
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::{copies, fields::Fields, interner::Interner};
@@ -97,8 +98,8 @@ impl Parser {
                 )
             }
             Kind::Node => with_meta!(Node, self.node(object)),
-            Kind::Volume => with_meta!(Volume, survey::volume(object)),
-            Kind::VolumeClaim => with_meta!(VolumeClaim, survey::volume_claim(object)),
+            Kind::Volume => with_meta!(Volume, survey::volume(typed(object))),
+            Kind::VolumeClaim => with_meta!(VolumeClaim, survey::volume_claim(&typed(object))),
             Kind::KubeadmTemplate => with_meta!(KubeadmTemplate, bootstrap::kubeadm(object)),
             Kind::TalosTemplate => with_meta!(TalosTemplate, bootstrap::talos(object)),
             Kind::Rke2Template => with_meta!(Rke2Template, bootstrap::rke2(object)),
@@ -109,10 +110,18 @@ impl Parser {
             Kind::IpAddressClaim => with_meta!(IpAddressClaim, claim(object)),
             Kind::HealthCheck => with_meta!(HealthCheck, cluster_api::health_check(object)),
             Kind::DrainRule => with_meta!(DrainRule, cluster_api::drain_rule(object)),
-            Kind::HostStates => with_meta!(HostStates, shared::host_states(object)),
-            Kind::Claims => with_meta!(Claims, shared::claims(object)),
+            Kind::HostStates => with_meta!(HostStates, shared::host_states(typed(object))),
+            Kind::Claims => with_meta!(Claims, shared::claims(&typed(object))),
         }
     }
+}
+
+/// As one of Kubernetes' own types.
+fn typed<T: DeserializeOwned + Default>(object: Fields<'_>) -> T {
+    T::deserialize(object.value()).unwrap_or_else(|error| {
+        object.fault(error.to_string());
+        T::default()
+    })
 }
 
 fn meta(kind: Kind, object: Fields<'_>) -> ObjectMeta {

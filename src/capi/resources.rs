@@ -1,11 +1,7 @@
 //! Where each kind lives in the Kubernetes API, and the rights that we need on it.
 
-use kube::core::{
-    ApiResource, DynamicObject, GroupVersionKind, Request, Resource as _, params::GetParams, request::Error,
-};
-
-use super::api::HttpRequest;
 use crate::model::observed::inventory::Kind;
+use kube::core::{ApiResource, DynamicObject, GroupVersionKind, Request, Resource as _};
 
 pub struct Resource {
     pub group: &'static str,
@@ -22,44 +18,6 @@ const CAPI: &[&str] = &["v1beta2", "v1beta1"];
 const PROXMOX: &[&str] = &["v1alpha2", "v1alpha1", "v1beta1"];
 
 impl Resource {
-    pub const EVENTS: Self = Self {
-        group: "events.k8s.io",
-        plural: "events",
-        versions: &["v1"],
-        namespaced: true,
-        verbs: &["create"],
-    };
-    /// The same objects in the core group, where cluster-autoscaler writes them.
-    pub const CORE_EVENTS: Self = Self {
-        group: "",
-        plural: "events",
-        versions: &["v1"],
-        namespaced: true,
-        verbs: &["create"],
-    };
-    pub const CONFIG_MAPS: Self = Self {
-        group: "",
-        plural: "configmaps",
-        versions: &["v1"],
-        namespaced: true,
-        verbs: &["get"],
-    };
-
-    pub const PODS: Self = Self {
-        group: "",
-        plural: "pods",
-        versions: &["v1"],
-        namespaced: true,
-        verbs: &["list"],
-    };
-    pub const ACCESS_REVIEWS: Self = Self {
-        group: "authorization.k8s.io",
-        plural: "selfsubjectaccessreviews",
-        versions: &["v1"],
-        namespaced: false,
-        verbs: &["create"],
-    };
-
     pub fn of(kind: Kind) -> Self {
         let core = "cluster.x-k8s.io";
         let infra = "infrastructure.cluster.x-k8s.io";
@@ -105,17 +63,6 @@ impl Resource {
             ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(self.group, version, self.plural), self.plural);
         let namespace = if self.namespaced { namespace } else { None };
         Request::new(DynamicObject::url_path(&resource, namespace))
-    }
-
-    /// Asks which resources its group has at a version.
-    pub fn discovery(&self, version: &str) -> Result<HttpRequest, Error> {
-        // The core group, which has no name, is the one that is not under `/apis`.
-        let group = if self.group.is_empty() {
-            "/api".to_owned()
-        } else {
-            format!("/apis/{}", self.group)
-        };
-        Request::new(group).get(version, &GetParams::default())
     }
 }
 
@@ -194,8 +141,8 @@ const RARELY_USED: [Kind; 9] = [
 pub fn needs() -> Vec<Need> {
     let events = Need {
         kind: Kind::MachineDeployment,
-        group: Resource::EVENTS.group,
-        plural: Resource::EVENTS.plural,
+        group: "events.k8s.io",
+        plural: "events",
         verb: "create",
         namespaced: true,
         optional: true,

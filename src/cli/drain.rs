@@ -1,6 +1,8 @@
 //! The `drain` command. It writes one entry of the ConfigMap, and each cluster's provider does the rest.
 
-use std::{process::ExitCode, slice, time::Duration};
+use std::{collections::BTreeMap, process::ExitCode, slice, sync::Arc, time::Duration};
+
+use futures::future::join_all;
 
 use super::{
     args::ProgressArgs,
@@ -13,13 +15,12 @@ use crate::{
     app::{Session, Settings},
     model::{
         base::{ids::HostName, shell::quoted},
-        observed::{host_states::HostState, pve::VmLocation},
-        plan::fitting::{self, Departure},
+        observed::{host_states::HostState, pve::VmLocation, world::World},
+        plan::evacuation::{Departure, evacuate},
         resolve::residents::residents,
         snapshot::Snapshot,
         views::drain::{Occupancy, Progress, quorum_warning},
     },
-    ports::HostReader,
 };
 
 /// For our own watch to show our write.
@@ -29,19 +30,10 @@ pub async fn run(settings: Settings, host: &str, force: bool, progress: Progress
     let mut session = Session::start(settings).await?;
     let snapshot = session.synced().await?;
     let host = known_host(&snapshot.world, host)?;
-    let workers = residents(&snapshot.world, &snapshot.machines)
-        .filter(|resident| *resident.host == host && !resident.machine.control_plane);
-    let vmids = workers.filter_map(|worker| worker.proxmox_machine.vmid);
-    session
-        .read_vms(vmids.map(|vmid| VmLocation {
-            host: host.clone(),
-            vmid,
-        }))
-        .await;
-    let world = session.cache.world();
+    let world = examine(&session, &snapshot, &host).await;
     warn_of_blind_spots(&world);
 
-    let (evacuation, _) = fitting::evacuate(&world, &host, Departure::Drain);
+    let (evacuation, _) = evacuate(&world, &host, Departure::Drain);
     describe(&host, &evacuation).iter().try_for_each(|line| say(line))?;
     if let Some(warning) = quorum_warning(&world, &host).filter(|_| progress.dry_run || progress.no_wait) {
         note(&format!("warning: {warning}"));
@@ -76,6 +68,45 @@ pub async fn run(settings: Settings, host: &str, force: bool, progress: Progress
         ))?;
     }
     Ok(exit_code(is_drained))
+}
+
+/// The world with all that can keep one of the host's workers: its VM, its volumes and its pods.
+async fn examine(session: &Session, snapshot: &Snapshot, host: &HostName) -> World {
+    let mut workers = Vec::from_iter(residents(&snapshot.world, &snapshot.machines));
+    workers.retain(|resident| resident.host == host && !resident.machine.control_plane);
+    let vmids = workers.iter().filter_map(|worker| worker.proxmox_machine.vmid);
+    session
+        .read_vms(vmids.map(|vmid| VmLocation {
+            host: host.clone(),
+            vmid,
+        }))
+        .await;
+
+    let mut by_cluster = BTreeMap::<_, Vec<_>>::new();
+    for machine in workers
+        .iter()
+        .map(|worker| worker.machine)
+        .filter(|machine| machine.node_ref.is_some())
+    {
+        by_cluster.entry(&machine.cluster).or_default().push(machine);
+    }
+    let looks = join_all(
+        by_cluster
+            .iter()
+            .map(|(cluster, machines)| session.look_into(cluster, machines)),
+    )
+    .await;
+    let mut world = session.cache.world();
+    for (cluster, look) in by_cluster.into_keys().zip(looks) {
+        match look {
+            Ok(workload) => drop(world.workloads.insert(cluster.clone(), Arc::new(workload))),
+            Err(error) => note(&format!(
+                "warning: a volume or a pod may keep a worker of cluster {cluster}, which was not checked: {error:#}. \
+                 --workload-kubeconfig gives another way in."
+            )),
+        }
+    }
+    world
 }
 
 fn standing(snapshot: &Snapshot, host: &HostName) -> Standing {

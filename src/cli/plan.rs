@@ -17,7 +17,10 @@ use crate::{
             ids::HostName,
             units::{Bytes, counted},
         },
-        plan::fitting::{Evacuation, MOST_COUNTED, VmSize},
+        plan::{
+            evacuation::Evacuation,
+            fitting::{MOST_COUNTED, VmSize},
+        },
         resolve::residents::clusters_here,
         views::planning::{Answer, Question, Room},
     },

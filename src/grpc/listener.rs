@@ -22,6 +22,7 @@ use tokio::{
     time,
 };
 use tokio_util::sync::CancellationToken;
+use tonic::transport::server::Connected;
 
 use super::{
     Tls,
@@ -39,7 +40,7 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 pub struct Connection {
     io: Box<dyn Io>,
-    pub peer: Arc<Peer>,
+    peer: Arc<Peer>,
     /// Ends when the peer has had its time, or must make way.
     grace: Fuse<BoxFuture<'static, ()>>,
 }
@@ -156,6 +157,14 @@ async fn handshake(socket: Socket, tls: Option<Arc<Tls>>) -> io::Result<Box<dyn 
         Some(tls) => Box::new(tls.acceptor().accept(io).await?),
         None => io,
     })
+}
+
+impl Connected for Connection {
+    type ConnectInfo = Arc<Peer>;
+
+    fn connect_info(&self) -> Arc<Peer> {
+        self.peer.clone()
+    }
 }
 
 impl AsyncRead for Connection {

@@ -1,11 +1,17 @@
-//! Reports each call's method, code and duration.
+//! The tower layer that reports each call's method, code and duration.
 
 use std::{
     sync::Arc,
+    task::{Context, Poll},
     time::{Duration, Instant},
 };
 
-use http::Response;
+use futures::future::BoxFuture;
+use http::{Request, Response};
+use tonic::body::Body;
+use tower::Service;
+
+use super::listener::Peer;
 
 pub type CallHook = Arc<dyn Fn(&'static str, &'static str, Duration) + Send + Sync>;
 
@@ -49,8 +55,42 @@ const CODES: &[&str] = &[
     "UNAUTHENTICATED",
 ];
 
-/// Reports when dropped, so that a call whose caller hung up counts as cancelled.
-pub struct Call {
+#[derive(Clone)]
+pub struct Observed<S> {
+    inner: S,
+    on_call: CallHook,
+}
+
+impl<S> Observed<S> {
+    pub fn new(inner: S, on_call: CallHook) -> Self {
+        Self { inner, on_call }
+    }
+}
+
+impl<S> Service<Request<Body>> for Observed<S>
+where
+    S: Service<Request<Body>, Response = Response<Body>, Future: Send + 'static>,
+{
+    type Response = S::Response;
+    type Error = S::Error;
+    type Future = BoxFuture<'static, Result<S::Response, S::Error>>;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(context)
+    }
+
+    fn call(&mut self, request: Request<Body>) -> Self::Future {
+        if let Some(peer) = request.extensions().get::<Arc<Peer>>() {
+            peer.note_call();
+        }
+        let call = Call::begin(request.uri().path(), self.on_call.clone());
+        let response = self.inner.call(request);
+        Box::pin(async move { response.await.inspect(|response| call.answered(response)) })
+    }
+}
+
+/// Reports when dropped, so that a call whose caller hung up, or whose deadline passed, counts as cancelled.
+struct Call {
     method: &'static str,
     code: &'static str,
     started: Instant,
@@ -58,7 +98,7 @@ pub struct Call {
 }
 
 impl Call {
-    pub fn begin(path: &str, on_call: CallHook) -> Self {
+    fn begin(path: &str, on_call: CallHook) -> Self {
         let name = path.rsplit('/').next();
         Self {
             method: METHODS.iter().find(|method| Some(**method) == name).unwrap_or(&"other"),
@@ -69,7 +109,7 @@ impl Call {
     }
 
     /// A unary call's error comes in the headers. Success comes later, in the trailers.
-    pub fn answered<B>(mut self, response: &Response<B>) {
+    fn answered(mut self, response: &Response<Body>) {
         let number = response
             .headers()
             .get("grpc-status")

@@ -6,6 +6,7 @@ use tokio::runtime::Handle;
 use tonic::{Request, Response, Status};
 
 use super::{
+    listener::Peer,
     proto::{self as pb, cloud_provider_server::CloudProvider},
     scan::Scan,
     wire,
@@ -89,13 +90,17 @@ fn deadline<T>(request: &Request<T>) -> Deadline {
 
 #[tonic::async_trait]
 impl CloudProvider for Provider {
-    async fn refresh(&self, _: Request<pb::RefreshRequest>) -> Answer<pb::RefreshResponse> {
+    async fn refresh(&self, request: Request<pb::RefreshRequest>) -> Answer<pb::RefreshResponse> {
         self.snapshot()?;
         let cache = self.cache.clone();
-        let writer = self.writer.clone();
+        let caller = request
+            .extensions()
+            .get::<Arc<Peer>>()
+            .map(Arc::downgrade)
+            .unwrap_or_default();
         let on_refresh = self.on_refresh.clone();
         let begin_scan = move || {
-            writer.begin_upkeep(&cache.begin_scan());
+            cache.begin_scan(caller);
             on_refresh();
         };
         self.scan.begin();

@@ -11,6 +11,7 @@ pub mod machine_problems;
 pub mod member;
 pub mod newcomers;
 pub mod node_template;
+pub mod open_order;
 pub mod orphans;
 pub mod own_limits;
 pub mod pools;

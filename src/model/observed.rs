@@ -12,6 +12,7 @@ pub mod moves;
 pub mod neighbours;
 pub mod never_joined;
 pub mod node;
+pub mod notes;
 pub mod objects;
 pub mod pod;
 pub mod policy;

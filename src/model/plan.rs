@@ -1,7 +1,9 @@
 //! What to write, decided from a group as it was just read. Nothing here writes: a plan is a value.
 
+pub mod chores;
 pub mod claim;
 pub mod decision;
+pub mod evacuation;
 pub mod fitting;
 pub mod increase;
 pub mod keeping;

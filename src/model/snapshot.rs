@@ -3,13 +3,13 @@
 mod index;
 mod poll_targets;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
 use self::index::GroupIndex;
 use super::{
     base::ids::{GroupId, ObjectKey, Uid},
     capacity::{
-        budget::sharing::{self, Claimant},
+        budget::sharing::{self, Sharer},
         ledger::Ledger,
     },
     groups::{
@@ -21,7 +21,7 @@ use super::{
         member::Member,
         newcomers,
         node_template::{Samples, hidden_bootstrap},
-        orphans,
+        open_order, orphans,
         pools::{self, MachinesByDeployment},
         problems::{self, Problem},
         readiness::Readiness,
@@ -57,31 +57,17 @@ pub struct Snapshot {
     /// Kubernetes has been listed, and every poll target has been tried.
     pub complete: bool,
     /// All of the cluster's, in a group or not.
-    pub machines: Arc<[MachineLinks]>,
-    index: Arc<GroupIndex>,
+    pub machines: Vec<MachineLinks>,
+    index: GroupIndex,
 }
 
 impl Snapshot {
     pub fn build(world: World) -> Self {
-        Self::build_with(world, None)
-    }
-
-    /// The same as [`Self::build`], only faster while Kubernetes has no news: what belongs to what is then as it was.
-    pub fn successor(&self, world: World) -> Self {
-        let is_of_same_cluster = world.policy.cluster == self.world.policy.cluster;
-        let has_same_objects = is_of_same_cluster && world.inventory.shares_tables_with(&self.world.inventory);
-        Self::build_with(world, has_same_objects.then_some(self))
-    }
-
-    fn build_with(world: World, of_same_objects: Option<&Self>) -> Self {
         let World { inventory, policy, .. } = &world;
 
         // What belongs to what.
         let owners = Owners::new(inventory);
-        let machines = match of_same_objects {
-            Some(earlier) => earlier.machines.clone(),
-            None => link_machines(inventory, &policy.cluster).into(),
-        };
+        let machines = link_machines(inventory, &policy.cluster);
         let pools = gather(&world);
         let strays = adoption::strays(&world);
         let volumes = Volumes::new(&world);
@@ -138,6 +124,9 @@ impl Snapshot {
         let in_no_group = Vec::from_iter(machines_by_deployment.into_values().flatten());
 
         // The groups together.
+        if admission.spreads_evenly() {
+            open_order::hold_back_others(&mut groups, &ledger);
+        }
         if policy.divide_budgets {
             share_budgets(&mut groups, world.autoscaler.scans);
         }
@@ -145,6 +134,7 @@ impl Snapshot {
         let mut cluster_problems = [problems::of_cluster(&world, &in_no_group), hidden_bootstrap(&world)].concat();
         cluster_problems.extend(readiness.autoscaler_problem(&world));
         cluster_problems.extend(problems::of_removals(&world, draining));
+        cluster_problems.extend(problems::of_chores(&world).chain(problems::of_claims(&world)));
         cluster_problems.extend(pools::ownership::of_strays(&strays, &world));
         cluster_problems.extend(orphans::of_cluster(&world, &machines, &pools));
         look_alikes::pin(&mut groups, &world);
@@ -158,10 +148,7 @@ impl Snapshot {
             let problems = source.map_or(&mut cluster_problems, |source| &mut source.problems);
             problems.extend(pools::problems::of_pool(pool, &world));
         }
-        let index = match of_same_objects {
-            Some(earlier) if earlier.index.lists(&groups) => earlier.index.clone(),
-            _ => Arc::new(GroupIndex::new(&groups)),
-        };
+        let index = GroupIndex::new(&groups);
         Self {
             complete: inventory.is_usable() && world.pve.has_tried(&poll_targets),
             cluster_problems,
@@ -250,11 +237,11 @@ fn share_budgets(groups: &mut [NodeGroup], scan: u64) {
         look_alikes.entry(group.balancing_key()).or_default().push(position);
     }
     for positions in Vec::from_iter(look_alikes.into_values()) {
-        let claimant = |position: &usize| Claimant {
+        let sharer = |position: &usize| Sharer {
             demand: &groups[*position].demand,
             headroom: groups[*position].headroom,
         };
-        let shares = sharing::divide(&Vec::from_iter(positions.iter().map(claimant)), scan);
+        let shares = sharing::divide(&Vec::from_iter(positions.iter().map(sharer)), scan);
         for (position, share) in positions.into_iter().zip(shares) {
             groups[position].offered = share;
         }

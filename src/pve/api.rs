@@ -1,10 +1,14 @@
 //! What the poller needs of a connection to PVE. Tests give it replies that crossed no network.
 
+use futures::future::BoxFuture;
+
 use crate::model::observed::pve::PveError;
+
+pub type Reply<'a> = BoxFuture<'a, Result<String, PveError>>;
 
 pub trait Api: Send + Sync {
     /// The body of a successful reply. The path's segments are escaped. `query` is ours, and is not.
-    fn get(&self, path: &[&str], query: Option<&str>) -> impl Future<Output = Result<String, PveError>> + Send;
+    fn get<'a>(&'a self, path: &'a [&str], query: Option<&'a str>) -> Reply<'a>;
 
     /// Reads the credentials again, and says whether they changed. On an error the old ones stay.
     fn reload(&self) -> anyhow::Result<bool> {

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use rustls::CertificateError;
 use secrecy::ExposeSecret;
 
-use super::{Access, Api, Endpoint, access::Credentials, tls};
+use super::{Access, Api, Endpoint, Reply, access::Credentials, tls};
 use crate::{
     model::observed::pve::{ErrorKind, PveError},
     ports::RequestHook,
@@ -81,36 +81,38 @@ impl Api for Client {
         self.preferred.fetch_add(1, Ordering::Relaxed);
     }
 
-    async fn get(&self, path: &[&str], query: Option<&str>) -> Result<String, PveError> {
-        let session = self.session();
-        let endpoints = &session.credentials.endpoints;
-        let first = self.preferred.load(Ordering::Relaxed);
-        let mut failures: Vec<PveError> = Vec::new();
-        for index in (first..).take(endpoints.len()) {
-            let started = Instant::now();
-            let result = session.get(&endpoints[index % endpoints.len()], path, query).await;
-            (self.on_request)(started.elapsed(), result.is_ok());
-            match result {
-                Err(Failure {
-                    error,
-                    endpoint_at_fault: true,
-                }) => failures.push(error),
-                answered => {
-                    if index != first {
-                        self.preferred.store(index, Ordering::Relaxed);
+    fn get<'a>(&'a self, path: &'a [&str], query: Option<&'a str>) -> Reply<'a> {
+        Box::pin(async move {
+            let session = self.session();
+            let endpoints = &session.credentials.endpoints;
+            let first = self.preferred.load(Ordering::Relaxed);
+            let mut failures: Vec<PveError> = Vec::new();
+            for index in (first..).take(endpoints.len()) {
+                let started = Instant::now();
+                let result = session.get(&endpoints[index % endpoints.len()], path, query).await;
+                (self.on_request)(started.elapsed(), result.is_ok());
+                match result {
+                    Err(Failure {
+                        error,
+                        endpoint_at_fault: true,
+                    }) => failures.push(error),
+                    answered => {
+                        if index != first {
+                            self.preferred.store(index, Ordering::Relaxed);
+                        }
+                        return answered.map_err(|failure| failure.error);
                     }
-                    return answered.map_err(|failure| failure.error);
                 }
             }
-        }
-        let telling = failures
-            .iter()
-            .map(|error| error.kind)
-            .find(|kind| matches!(kind, ErrorKind::Tls | ErrorKind::Unauthorized));
-        let message = Vec::from_iter(failures.into_iter().map(|error| error.message)).join("; ");
-        Err(PveError {
-            kind: telling.unwrap_or(ErrorKind::Unreachable),
-            message,
+            let telling = failures
+                .iter()
+                .map(|error| error.kind)
+                .find(|kind| matches!(kind, ErrorKind::Tls | ErrorKind::Unauthorized));
+            let message = Vec::from_iter(failures.into_iter().map(|error| error.message)).join("; ");
+            Err(PveError {
+                kind: telling.unwrap_or(ErrorKind::Unreachable),
+                message,
+            })
         })
     }
 }

@@ -21,7 +21,7 @@ use std::{
 
 use futures::{
     StreamExt,
-    future::{BoxFuture, join, join_all},
+    future::{join, join_all},
     stream::FuturesUnordered,
 };
 use jiff::Timestamp;
@@ -31,32 +31,27 @@ use tokio::{
     time::{self, Instant},
 };
 
-use super::{Api, Client};
+use super::Api;
 use crate::{
     model::{
         base::ids::{HostName, TemplateId},
         observed::pve::{ErrorKind, PollTargets, PveError, PveReadings, Reading, VmLocation},
     },
-    ports::{Clock, HostReader},
+    ports::Clock,
 };
 
-const BEATS_PER_INTERVAL: u32 = 10;
-
-pub struct Poller<A = Client> {
-    client: A,
+pub struct Poller<A: ?Sized = dyn Api> {
     clock: Clock,
     interval: Duration,
-    started: Instant,
     readings: watch::Sender<PveReadings>,
     /// A host answers with three worker processes, which its own users need too. So polling keeps one request open
     /// to each.
     request_locks: Mutex<HashMap<Addressee, Arc<sync::Mutex<()>>>>,
     /// When the last reading for a write ended. It is locked while the next one is under way.
     rereads: Mutex<HashMap<Addressee, Arc<sync::Mutex<Option<Instant>>>>>,
-    /// The cluster's list, sorted out once for all the hosts' loops. Otherwise each would search the whole of it.
-    rows_by_host: Mutex<cluster::RowsByHost>,
     /// Goes up by one whenever the readings that seldom change are due again.
     slow_round: AtomicU64,
+    client: A,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -76,17 +71,18 @@ enum Target {
     Vm(VmLocation),
 }
 
-impl<A: Api> Poller<A> {
-    pub fn new(client: A, interval: Duration) -> Self {
+impl<A: Api + ?Sized> Poller<A> {
+    pub fn new(client: A, interval: Duration) -> Self
+    where
+        A: Sized,
+    {
         Self {
             client,
             clock: Arc::new(Timestamp::now),
             interval,
-            started: Instant::now(),
             readings: watch::Sender::default(),
             request_locks: Mutex::default(),
             rereads: Mutex::default(),
-            rows_by_host: Mutex::default(),
             slow_round: AtomicU64::new(0),
         }
     }
@@ -118,6 +114,7 @@ impl<A: Api> Poller<A> {
                 }
             }
             tokio::select! {
+                biased;
                 Some(ended) = running.next() => drop(started.remove(&ended)),
                 Ok(()) = targets.changed() => {}
                 else => return,
@@ -204,14 +201,8 @@ impl<A: Api> Poller<A> {
     }
 
     /// One interval, give or take a tenth, so that the loops drift apart and PVE sees no bursts.
-    ///
-    /// In a large cluster most loops wake only to find nothing due, and waking the process costs more than that look.
-    /// So pauses end on a common beat, a tenth of the interval.
     async fn pause(&self) {
-        let beat = (self.interval / BEATS_PER_INTERVAL).max(Duration::from_millis(1));
-        let beats_so_far = self.started.elapsed().div_duration_f64(beat).round();
-        let beats = fastrand::u32(BEATS_PER_INTERVAL - 1..=BEATS_PER_INTERVAL + 1);
-        time::sleep_until(self.started + beat.mul_f64(beats_so_far + f64::from(beats))).await;
+        time::sleep(self.interval * fastrand::u32(90..=110) / 100).await;
     }
 
     fn begin_slow_round(&self) {
@@ -223,23 +214,20 @@ impl<A: Api> Poller<A> {
         let round = self.slow_round.load(Ordering::Relaxed);
         last_seen.replace(round) != Some(round)
     }
-}
-
-/// Takes two round trips, and does not queue behind polling: at a second for each call, the caller would have given up.
-impl<A: Api> HostReader for Poller<A> {
-    fn reread<'a>(&'a self, hosts: &'a [HostName]) -> BoxFuture<'a, ()> {
-        Box::pin(async move {
-            let of_host = |host: &'a HostName| self.share(Addressee::Host(host.clone()), self.reread_host(host));
-            let of_cluster = self.share(Addressee::Cluster, self.reread_cluster());
-            join(of_cluster, join_all(hosts.iter().map(of_host))).await;
-        })
+    /// Reads these hosts and the cluster's guests again, for an increase. It takes two round trips, and does not queue
+    /// behind polling: at a second for each call, the caller would have given up.
+    pub async fn reread(&self, hosts: &[HostName]) {
+        let of_hosts = hosts
+            .iter()
+            .map(|host| self.share(Addressee::Host(host.clone()), self.reread_host(host)));
+        let of_cluster = self.share(Addressee::Cluster, self.reread_cluster());
+        join(of_cluster, join_all(of_hosts)).await;
     }
 
-    fn reread_vms<'a>(&'a self, vms: &'a [VmLocation]) -> BoxFuture<'a, ()> {
-        Box::pin(async move {
-            let of_cluster = self.share(Addressee::Cluster, self.reread_cluster());
-            join(of_cluster, self.reread_for_removal(vms)).await;
-        })
+    /// The same for all that bears on destroying these VMs, in one round trip.
+    pub async fn reread_vms(&self, vms: &[VmLocation]) {
+        let of_cluster = self.share(Addressee::Cluster, self.reread_cluster());
+        join(of_cluster, self.reread_for_removal(vms)).await;
     }
 }
 

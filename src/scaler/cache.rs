@@ -1,38 +1,37 @@
 //! The Kubernetes objects as last seen, and the snapshot that was last made of them and of PVE's readings.
 
 use std::{
-    collections::BTreeMap,
+    any::Any,
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicBool, Ordering},
     },
     time::{Duration, Instant},
 };
 
 use jiff::Timestamp;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::{
     runtime::{Handle, RuntimeFlavor},
     sync::{Notify, watch},
     task, time,
 };
 
-use super::reservations::{Reservation, ReservationId, Reservations};
+use super::own_claims::{OwnClaim, OwnClaims};
 use crate::{
     model::{
         base::{
-            ids::{Claimant, Uid},
-            units::count,
+            ids::{ClaimId, Claimant},
+            units::age,
         },
         observed::{
             claims::Claims,
             clocks::ApiClocks,
             inventory::{Change, Inventory, Kind},
-            moves::Surveyed,
             neighbours::LEDGER_KINDS,
-            objects::{ControlPlane, MachineDeployment},
+            notes::Notes,
+            objects::MachineDeployment,
             policy::Policy,
-            pool::PoolNotes,
             pve::{PollTargets, PveReadings},
             world::{Autoscaler, AutoscalerHealth, World},
         },
@@ -41,17 +40,13 @@ use crate::{
     ports::{Clock, Observer},
 };
 
-/// Readings age and timers run out even when nothing changes.
-const TICK: Duration = Duration::from_secs(1);
 /// Changes come in bursts, which are cheaper to take together.
-const SHORTEST_REST: Duration = Duration::from_millis(5);
-/// A hundred hosts report without pause, and each only once in a poll interval, so their news can wait for this many
-/// times as long as a build takes. Scans and writes do not wait: they build their own snapshot.
-const REST_FOR_PVE: u32 = 20;
-/// A build's cost grows with the Machines. So a large cluster rests this long for each, unless Kubernetes has news.
-const REST_PER_MACHINE: Duration = Duration::from_millis(4);
-/// Longer than cluster-autoscaler's usual scan interval, so that at rest the scans' snapshots are the only ones.
-const LONGEST_REST: Duration = Duration::from_secs(15);
+const DEBOUNCE: Duration = Duration::from_millis(10);
+/// cluster-autoscaler that has not scanned for this long has lost its lease, or hangs.
+const LONGEST_SCAN: Duration = Duration::from_secs(120);
+
+/// It lives for as long as a caller's connection is open.
+pub type Caller = Weak<dyn Any + Send + Sync>;
 
 pub struct Cache {
     pub policy: Policy,
@@ -61,14 +56,14 @@ pub struct Cache {
     inventory: Mutex<Inventory>,
     /// The objects of the other namespaces.
     neighbours: Mutex<Inventory>,
-    inventory_changed: Notify,
+    /// Of anything but PVE's readings.
+    changed: Notify,
     pve: watch::Receiver<PveReadings>,
     autoscaler: Mutex<Autoscaler>,
-    reservations: Mutex<Reservations>,
-    pool_notes: Mutex<BTreeMap<String, PoolNotes>>,
-    surveys: Mutex<BTreeMap<Uid, Surveyed>>,
-    control_plane: Mutex<ControlPlane>,
-    keeping_error: Mutex<Option<String>>,
+    /// Of the last scan.
+    caller: Mutex<Option<Caller>>,
+    own_claims: Mutex<OwnClaims>,
+    notes: Mutex<Notes>,
     /// Held from reading the world to publishing, so that an older snapshot never replaces a newer.
     publishing: Mutex<()>,
     snapshot: watch::Sender<Arc<Snapshot>>,
@@ -86,14 +81,12 @@ impl Cache {
             clock,
             api_clocks: Box::new(|_| ApiClocks::default()),
             inventory: Mutex::default(),
-            inventory_changed: Notify::new(),
+            changed: Notify::new(),
             pve,
             autoscaler: Mutex::default(),
-            reservations: Mutex::default(),
-            pool_notes: Mutex::default(),
-            surveys: Mutex::default(),
-            control_plane: Mutex::default(),
-            keeping_error: Mutex::default(),
+            caller: Mutex::default(),
+            own_claims: Mutex::default(),
+            notes: Mutex::default(),
             publishing: Mutex::default(),
             snapshot: watch::Sender::new(Arc::new(of_nothing)),
             poll_targets: watch::Sender::default(),
@@ -117,11 +110,11 @@ impl Cache {
 
     /// A copy of everything that is known now, which the caller may edit.
     pub fn world(&self) -> World {
-        // The reservations are judged under the inventory's lock. Otherwise one could be dropped for a newer inventory
+        // Our claims are judged under the inventory's lock. Otherwise one could be dropped for a newer inventory
         // than our copy, and this world would have the increase in neither.
-        let (mut inventory, unconfirmed_replicas) = {
+        let (mut inventory, claimed_replicas) = {
             let inventory = self.inventory.lock();
-            let replicas = self.reservations.lock().replicas(&inventory, (self.clock)());
+            let replicas = self.own_claims().replicas(&inventory, (self.clock)());
             (inventory.clone(), replicas)
         };
         inventory.add_neighbours(&self.neighbours.lock());
@@ -130,20 +123,17 @@ impl Cache {
         let now = (self.clock)();
         World {
             inventory,
-            unconfirmed_replicas,
+            claimed_replicas,
             pve,
             autoscaler,
-            pool_notes: self.pool_notes.lock().clone(),
-            surveys: self.surveys.lock().clone(),
-            control_plane: *self.control_plane.lock(),
-            keeping_error: self.keeping_error.lock().clone(),
+            notes: self.notes.lock().clone(),
             claimant: self.claimant.clone(),
             api_clocks: (self.api_clocks)(now),
             ..World::new(self.policy.clone(), now)
         }
     }
 
-    pub(super) fn claims(&self) -> Option<Arc<Claims>> {
+    pub(super) fn lease(&self) -> Option<Arc<Claims>> {
         self.inventory.lock().claims.values().next().cloned()
     }
 
@@ -166,7 +156,7 @@ impl Cache {
 
     pub fn publish(&self) -> Arc<Snapshot> {
         let _publishing = self.publishing.lock();
-        let snapshot = Arc::new(self.snapshot().successor(self.world()));
+        let snapshot = Arc::new(Snapshot::build(self.world()));
         // A VM's charge ends with a reading from after we saw it finished. If its host were read before Kubernetes had
         // been listed, every existing VM would be charged as still coming until the next poll.
         if snapshot.world.inventory.is_usable() && *self.poll_targets.borrow() != snapshot.poll_targets {
@@ -182,13 +172,25 @@ impl Cache {
     }
 
     /// Begins a scan of cluster-autoscaler's.
-    pub fn begin_scan(&self) -> Arc<Snapshot> {
+    pub fn begin_scan(&self, caller: Caller) {
+        *self.caller.lock() = Some(caller);
         {
             let mut autoscaler = self.autoscaler.lock();
             autoscaler.scans += 1;
             autoscaler.last_scan = Some((self.clock)());
         }
-        self.publish()
+        self.publish();
+    }
+
+    /// Whether the cluster-autoscaler that calls us is the one that leads. Its lease is our only leader election.
+    pub fn is_leading(&self) -> bool {
+        let is_connected = self
+            .caller
+            .lock()
+            .as_ref()
+            .is_some_and(|caller| caller.strong_count() > 0);
+        let last_scan = self.autoscaler.lock().last_scan;
+        is_connected && last_scan.is_some_and(|at| age((self.clock)(), at) < LONGEST_SCAN)
     }
 
     pub fn note_options_lose_startup_time(&self) {
@@ -199,98 +201,63 @@ impl Cache {
         self.autoscaler.lock().health = health;
     }
 
-    pub(super) fn note_of_pool<T>(&self, pool: &str, edit: impl FnOnce(&mut PoolNotes) -> T) -> T {
-        edit(self.pool_notes.lock().entry(pool.to_owned()).or_default())
-    }
-
-    pub(super) fn retain_pool_notes(&self, keep: impl Fn(&str) -> bool) {
-        self.pool_notes.lock().retain(|pool, _| keep(pool));
-    }
-
-    pub(super) fn note_control_plane(&self, update: impl FnOnce(ControlPlane) -> ControlPlane) {
-        let mut known = self.control_plane.lock();
-        *known = update(*known);
-    }
-
-    pub(super) fn note_keeping_error(&self, error: Option<String>) {
-        *self.keeping_error.lock() = error;
-    }
-
-    /// An answer that was slow does not take the place of a later one.
-    pub(super) fn note_survey(&self, machine: Uid, surveyed: Surveyed) {
-        let mut surveys = self.surveys.lock();
-        if surveys.get(&machine).is_none_or(|known| known.at <= surveyed.at) {
-            surveys.insert(machine, surveyed);
+    pub fn note(&self, edit: impl FnOnce(&mut Notes)) {
+        let mut notes = self.notes.lock();
+        let before = notes.clone();
+        edit(&mut notes);
+        if *notes != before {
+            self.changed.notify_one();
         }
     }
 
-    pub(super) fn retain_surveys(&self, keep: impl Fn(&Uid) -> bool) {
-        self.surveys.lock().retain(|machine, _| keep(machine));
+    pub(super) fn own_claims(&self) -> MutexGuard<'_, OwnClaims> {
+        self.own_claims.lock()
     }
 
     /// Charges an increase to the hosts from now on, before its patch is sent.
-    pub(super) fn reserve(&self, planned_on: Arc<MachineDeployment>, replicas: u32) -> ReservationId {
-        let at = (self.clock)();
-        self.inventory_changed.notify_one();
-        self.reservations.lock().add(Reservation {
-            planned_on,
-            replicas,
-            at,
-        })
+    pub(super) fn claim(&self, claim: OwnClaim) -> ClaimId {
+        let id = self.own_claims().add(&self.claimant, claim);
+        self.changed.notify_one();
+        id
     }
 
-    pub(super) fn release(&self, id: ReservationId) {
-        self.reservations.lock().release(id);
-        self.inventory_changed.notify_one();
+    pub(super) fn release(&self, id: &ClaimId) {
+        self.own_claims().by_id.remove(id);
+        self.changed.notify_one();
     }
 
-    /// Makes a MachineDeployment that was read or written directly visible to the very next read.
-    pub fn remember(&self, deployment: Arc<MachineDeployment>) -> Arc<Snapshot> {
-        let now = (self.clock)();
-        self.inventory.lock().remember(deployment, now);
-        run_blocking(|| self.publish())
+    /// Takes in a MachineDeployment that was read or written directly, ahead of its watch.
+    pub(super) fn remember(&self, deployment: Arc<MachineDeployment>) {
+        self.inventory.lock().remember(deployment, (self.clock)());
+        self.changed.notify_one();
     }
 
-    /// Publishes after every change, and tells `on_publish` how long that took. Ends only if building panics.
-    pub async fn keep_publishing(self: Arc<Self>, on_publish: impl Fn(Duration)) {
+    /// The same, and the very next read has it.
+    pub fn show(&self, deployment: Arc<MachineDeployment>) {
+        self.inventory.lock().remember(deployment, (self.clock)());
+        run_blocking(|| self.publish());
+    }
+
+    /// Publishes for ever, and tells `on_publish` how long each snapshot took.
+    ///
+    /// PVE's readings change without pause, and age even when they do not, so they wait for the next `interval`. Scans
+    /// and writes do not: they build their own snapshot.
+    pub async fn keep_publishing(self: Arc<Self>, interval: Duration, on_publish: impl Fn(Duration)) {
         let mut pve = self.pve.clone();
-        let mut published = self.snapshots();
-        let mut took = Duration::ZERO;
         loop {
-            let rest = rest_after(&published.borrow_and_update());
-            let pve_changed = async {
-                time::sleep(took * REST_FOR_PVE).await;
-                pve.changed().await
-            };
-            let is_outdated = async {
-                time::sleep(rest).await;
-                time::timeout(TICK, pve_changed).await
-            };
+            let lacks_a_reading = !self.snapshot().complete;
             tokio::select! {
-                () = self.inventory_changed.notified() => {}
-                _ = is_outdated => {}
-                // A scan or a write has published, so the rest begins again.
-                _ = published.changed() => continue,
+                biased;
+                () = self.changed.notified() => {}
+                Ok(()) = pve.changed(), if lacks_a_reading => {}
+                () = time::sleep(interval) => {}
             }
-            let cache = self.clone();
             let started = Instant::now();
-            if task::spawn_blocking(move || drop(cache.publish())).await.is_err() {
-                return;
-            }
-            took = started.elapsed();
-            on_publish(took);
-            time::sleep((took / 4).max(SHORTEST_REST)).await;
+            run_blocking(|| self.publish());
+            on_publish(started.elapsed());
+            time::sleep(DEBOUNCE).await;
         }
     }
-}
-
-/// Somebody is waiting for an incomplete snapshot's successor, so that has no rest.
-fn rest_after(snapshot: &Snapshot) -> Duration {
-    if !snapshot.complete {
-        return Duration::ZERO;
-    }
-    let machines = count(snapshot.world.inventory.machines.keys());
-    REST_PER_MACHINE.saturating_mul(machines).min(LONGEST_REST)
 }
 
 /// A large cluster's snapshot takes tens of milliseconds, for which the tasks that share this thread move to another.
@@ -319,7 +286,7 @@ impl Observer for Neighbours<'_> {
     fn observe(&self, change: Change) {
         let Self(cache) = self;
         if cache.neighbours.lock().apply(change, (cache.clock)()) {
-            cache.inventory_changed.notify_one();
+            cache.changed.notify_one();
         }
     }
 }
@@ -328,7 +295,7 @@ impl Observer for Cache {
     fn observe(&self, change: Change) {
         let now = (self.clock)();
         if self.inventory.lock().apply(change, now) {
-            self.inventory_changed.notify_one();
+            self.changed.notify_one();
         }
     }
 }

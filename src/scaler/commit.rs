@@ -6,8 +6,9 @@ use tokio::time;
 
 use super::{Deadline, live};
 use crate::{
+    capi::{Api, Scaling},
     model::observed::{moves::DRAINING, objects::MachineDeployment, removals::REMOVING},
-    ports::{ApiError, ClusterApi, Scaling},
+    ports::ApiError,
 };
 
 /// A patch gets half of the time that is left, so that we can still find out what became of it. But no less than this.
@@ -20,7 +21,7 @@ pub const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// After `Unknown` the patch may have landed, or still land. After any other error nothing was written, and `Conflict`
 /// means that the plan is out of date. It tries for ever, so the caller ends it at the deadline.
 pub async fn commit(
-    api: &dyn ClusterApi,
+    api: &Api,
     planned_on: &Arc<MachineDeployment>,
     scaling: Scaling<'_>,
     deadline: Deadline,

@@ -1,11 +1,16 @@
-//! Reads one group straight from the API servers, since no Machine is removed on the word of a cache.
+//! Reads groups straight from the API servers, since no Machine is removed on the word of a cache.
 
 use std::{collections::HashSet, sync::Arc};
 
-use futures::{StreamExt, TryStreamExt, future::try_join, stream};
+use futures::{
+    StreamExt, TryStreamExt,
+    future::{try_join, try_join_all},
+    stream,
+};
 
 use super::{Cache, cache::run_blocking};
 use crate::{
+    capi::Api,
     model::{
         base::ids::{ObjectKey, Uid},
         groups::group::NodeGroup,
@@ -16,7 +21,7 @@ use crate::{
         },
         snapshot::Snapshot,
     },
-    ports::{ApiError, ClusterApi},
+    ports::ApiError,
 };
 
 const MAX_LABEL_LENGTH: usize = 63;
@@ -31,7 +36,7 @@ const NODES_PER_LOOKUP: usize = 25;
 /// Listing more would take longer than a write may. Their watch then has to do, as long as it is sound.
 const MOST_VOLUMES_LISTED: usize = 2000;
 
-pub async fn deployment(api: &dyn ClusterApi, key: &ObjectKey) -> Result<Arc<MachineDeployment>, ApiError> {
+pub async fn deployment(api: &Api, key: &ObjectKey) -> Result<Arc<MachineDeployment>, ApiError> {
     as_deployment(api.get(Kind::MachineDeployment, key).await?)
 }
 
@@ -42,55 +47,73 @@ pub fn as_deployment(object: Object) -> Result<Arc<MachineDeployment>, ApiError>
     }
 }
 
-/// A snapshot in which everything that bears on a removal from `cached`'s group is the server's word.
-pub async fn read_for_removal(api: &dyn ClusterApi, cache: &Cache, cached: &NodeGroup) -> Result<Snapshot, ApiError> {
-    let (group, volumes) = try_join(fetch(api, cache, cached), volumes(api, cache)).await?;
-    let mut world = cache.world();
-    group.put_into(&mut world);
-    volumes.put_into(&mut world);
-    Ok(run_blocking(|| Snapshot::build(world)))
+/// What the servers have just said, to be laid over the cache.
+#[derive(Default)]
+pub struct Reads {
+    pub deployments: Vec<Object>,
+    pub groups: Vec<Fetched>,
+    /// `None` for one that is gone.
+    pub nodes: Vec<(ObjectKey, Option<Object>)>,
+    /// `None` if the cache has to do.
+    pub volumes: Option<Vec<Object>>,
 }
 
-/// The volumes as the server has just listed them, unless the cache has to do.
-#[derive(Default)]
-pub struct ListedVolumes(Option<Vec<Object>>);
-
-impl ListedVolumes {
-    pub fn put_into(self, world: &mut World) {
-        if let Some(objects) = self.0 {
-            world.inventory.apply(
-                Change::Listed {
-                    kind: Kind::Volume,
-                    objects,
-                    requested: world.now,
-                },
-                world.now,
-            );
+impl Reads {
+    pub fn laid_over(self, mut world: World) -> World {
+        for deployment in self.deployments {
+            // The cache may have a later version, from an increase that landed since.
+            world.inventory.apply(Change::Put(deployment), world.now);
         }
+        self.groups.into_iter().for_each(|group| group.put_into(&mut world));
+        for (key, node) in self.nodes {
+            match node {
+                Some(node) => world.put(node),
+                None => drop(world.inventory.nodes.remove(&key)),
+            }
+        }
+        if let Some(objects) = self.volumes {
+            let listed = Change::Listed {
+                kind: Kind::Volume,
+                objects,
+                requested: world.now,
+            };
+            world.inventory.apply(listed, world.now);
+        }
+        world
+    }
+
+    pub fn snapshot(self, cache: &Cache) -> Snapshot {
+        run_blocking(|| Snapshot::build(self.laid_over(cache.world())))
     }
 }
 
-pub async fn volumes(api: &dyn ClusterApi, cache: &Cache) -> Result<ListedVolumes, ApiError> {
+/// Everything that bears on a removal from these groups, which are the cache's.
+pub async fn for_removal(api: &Api, cache: &Cache, cached: &[NodeGroup]) -> Result<Reads, ApiError> {
+    let (reads, volumes) = try_join(groups(api, cache, cached), volumes(api, cache)).await?;
+    Ok(Reads { volumes, ..reads })
+}
+
+/// The same without the volumes, for a write that removes no Machine.
+pub async fn groups(api: &Api, cache: &Cache, cached: &[NodeGroup]) -> Result<Reads, ApiError> {
+    Ok(Reads {
+        groups: try_join_all(cached.iter().map(|group| fetch(api, cache, group))).await?,
+        ..Reads::default()
+    })
+}
+
+pub async fn volumes(api: &Api, cache: &Cache) -> Result<Option<Vec<Object>>, ApiError> {
     let has_to_do = {
         let inventory = &cache.snapshot().world.inventory;
         let is_watched = !inventory.unavailable.contains_key(&Kind::Volume);
         inventory.is_closed_to_us(Kind::Volume) || (is_watched && inventory.volumes.len() > MOST_VOLUMES_LISTED)
     };
     if has_to_do {
-        return Ok(ListedVolumes::default());
+        return Ok(None);
     }
-    Ok(ListedVolumes(Some(api.list(Kind::Volume, None).await?)))
+    api.list(Kind::Volume, None).await.map(Some)
 }
 
-/// The same without the volumes, for a write that removes no Machine.
-pub async fn read(api: &dyn ClusterApi, cache: &Cache, cached: &NodeGroup) -> Result<Snapshot, ApiError> {
-    let group = fetch(api, cache, cached).await?;
-    let mut world = cache.world();
-    group.put_into(&mut world);
-    Ok(run_blocking(|| Snapshot::build(world)))
-}
-
-/// One group's objects, as the server has just given them.
+/// One group's objects.
 pub struct Fetched {
     own_sets: HashSet<Uid>,
     objects: Vec<Object>,
@@ -98,7 +121,7 @@ pub struct Fetched {
 
 impl Fetched {
     /// In place of what the world has of that group.
-    pub fn put_into(self, world: &mut World) {
+    fn put_into(self, world: &mut World) {
         let is_in_group = |machine: &ObjectMeta| {
             machine
                 .owner
@@ -116,7 +139,7 @@ impl Fetched {
 }
 
 /// It takes one round trip if the cache was up to date.
-pub async fn fetch(api: &dyn ClusterApi, cache: &Cache, cached: &NodeGroup) -> Result<Fetched, ApiError> {
+async fn fetch(api: &Api, cache: &Cache, cached: &NodeGroup) -> Result<Fetched, ApiError> {
     let label = usable_label(cached);
     let node_count = cache.snapshot().world.inventory.nodes.len();
     // A Machine that the cache calls Node-less may have joined, or been given a VMID, a moment ago.
@@ -194,7 +217,7 @@ impl Lookup {
     }
 }
 
-async fn look_up_all(api: &dyn ClusterApi, lookups: &[Lookup], node_count: usize) -> Result<Vec<Object>, ApiError> {
+async fn look_up_all(api: &Api, lookups: &[Lookup], node_count: usize) -> Result<Vec<Object>, ApiError> {
     if lookups.len() > FEW_MACHINES.max(node_count / NODES_PER_LOOKUP) {
         let (machines, nodes) = try_join(api.list(Kind::ProxmoxMachine, None), api.list(Kind::Node, None)).await?;
         return Ok([machines, nodes].concat());
@@ -213,7 +236,7 @@ async fn look_up_all(api: &dyn ClusterApi, lookups: &[Lookup], node_count: usize
     Ok(found.into_iter().flatten().collect())
 }
 
-pub async fn look_up(api: &dyn ClusterApi, kind: Kind, key: ObjectKey) -> Result<Option<Object>, ApiError> {
+pub async fn look_up(api: &Api, kind: Kind, key: ObjectKey) -> Result<Option<Object>, ApiError> {
     match api.get(kind, &key).await {
         Err(ApiError::NotFound(_)) => Ok(None),
         found => found.map(Some),

@@ -29,9 +29,6 @@ pub struct Queue {
     pub write_lock: tokio::sync::Mutex<()>,
     /// Held by a DecreaseTargetSize, which can outlive its call.
     pub decreasing: tokio::sync::Mutex<()>,
-    pub tidying: tokio::sync::Mutex<()>,
-    /// Held, on the queue of a pool's source, while the pool is being kept.
-    pub keeping: tokio::sync::Mutex<()>,
     /// Each with its delta.
     pub increases: Line<u32>,
     pub deletions: Line<Vec<NodeKey>>,
@@ -47,17 +44,32 @@ impl<Request> Default for Line<Request> {
 
 pub struct Ticket<Request> {
     pub request: Request,
-    answer: Mutex<Option<Done>>,
+    standing: Mutex<Standing>,
+}
+
+#[derive(Clone)]
+pub enum Standing {
+    /// The call whose turn it is may take it along.
+    Waiting,
+    /// It has had its turn, and answers for itself whatever happens.
+    Writing,
+    /// By another call's write.
+    Answered(Done),
 }
 
 impl<Request> Ticket<Request> {
-    /// What another call's write has done for it.
-    pub fn answer(&self) -> Option<Done> {
-        self.answer.lock().clone()
+    /// For a call that has got the write lock. Returns its answer, if another call has left it one.
+    pub fn take_turn(&self) -> Option<Done> {
+        match std::mem::replace(&mut *self.standing.lock(), Standing::Writing) {
+            Standing::Answered(answer) => Some(answer),
+            Standing::Waiting | Standing::Writing => None,
+        }
     }
 
-    pub fn set_answer(&self, answer: Option<Done>) {
-        *self.answer.lock() = answer;
+    pub fn set_all(tickets: &[Arc<Self>], standing: &Standing) {
+        for ticket in tickets {
+            ticket.standing.lock().clone_from(standing);
+        }
     }
 }
 
@@ -66,7 +78,7 @@ impl<Request> Line<Request> {
     pub fn enter(&self, request: Request) -> Arc<Ticket<Request>> {
         let ticket = Arc::new(Ticket {
             request,
-            answer: Mutex::default(),
+            standing: Mutex::new(Standing::Waiting),
         });
         let mut waiting = self.0.lock();
         waiting.retain(|other| other.strong_count() > 0);
@@ -74,11 +86,11 @@ impl<Request> Line<Request> {
         ticket
     }
 
-    /// The calls besides `own` that have no answer, the oldest first.
-    pub fn others(&self, own: &Arc<Ticket<Request>>) -> Vec<Arc<Ticket<Request>>> {
-        let waiting = self.0.lock();
-        let open = waiting.iter().filter_map(Weak::upgrade);
-        open.filter(|ticket| !Arc::ptr_eq(ticket, own) && ticket.answer.lock().is_none())
+    /// The oldest first.
+    pub fn waiting(&self) -> Vec<Arc<Ticket<Request>>> {
+        let tickets = self.0.lock();
+        let open = tickets.iter().filter_map(Weak::upgrade);
+        open.filter(|ticket| matches!(*ticket.standing.lock(), Standing::Waiting))
             .collect()
     }
 }

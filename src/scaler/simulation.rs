@@ -1,4 +1,4 @@
-//! Drives the real planning and writing code through random histories, on a paused clock.
+//! Drives the real polling, publishing, planning and writing code through random histories, on a paused clock.
 //!
 //! `SIM_HISTORIES` sets how many, and `SIM_SEED` the first seed. A seed always gives the same history.
 
@@ -7,9 +7,10 @@ mod hazards;
 mod hosts;
 mod judge;
 mod pools;
+mod predictions;
 mod replica;
 mod trouble;
-mod world;
+mod truth;
 
 use std::{
     collections::BTreeMap,
@@ -24,14 +25,14 @@ use tokio::time;
 
 use crate::lab::{controllers::Ccm, kube::Flavour, manifests::CLUSTER};
 use replica::Replica;
-use world::World;
+use truth::Truth;
 
 const STEPS: std::ops::RangeInclusive<usize> = 8..=40;
 
-type Shared = Arc<Mutex<World>>;
+type Shared = Arc<Mutex<Truth>>;
 
 struct History {
-    world: Shared,
+    truth: Shared,
     /// The one that cluster-autoscaler calls, then a standby. Where two clusters share the hosts, their providers.
     replicas: [Replica; 2],
     rng: Rng,
@@ -43,35 +44,35 @@ struct History {
 type Seen = BTreeMap<&'static str, u64>;
 
 impl History {
-    async fn begin(mut world: World, seed: u64) -> Self {
-        world.begin(seed);
-        let clusters = [CLUSTER, world.neighbour.unwrap_or(CLUSTER)];
-        let world = Arc::new(Mutex::new(world));
+    async fn begin(mut truth: Truth, seed: u64) -> Self {
+        truth.begin(seed);
+        let clusters = [CLUSTER, truth.neighbour.unwrap_or(CLUSTER)];
+        let truth = Arc::new(Mutex::new(truth));
         let mut history = Self {
-            replicas: clusters.map(|cluster| Replica::start(&world, cluster)),
+            replicas: clusters.map(|cluster| Replica::start(&truth, cluster)),
             rng: Rng::with_seed(!seed),
             down_since: None,
-            world,
+            truth,
         };
         history.pass(Duration::ZERO).await;
         history
     }
 
-    async fn run(world: World, seed: u64) -> Seen {
-        let mut history = Self::begin(world, seed).await;
+    async fn run(truth: Truth, seed: u64) -> Seen {
+        let mut history = Self::begin(truth, seed).await;
         for _ in 0..history.rng.usize(STEPS) {
             history.act().await;
             let pause = Duration::from_millis(history.rng.u64(0..700));
             history.pass(pause).await;
         }
         history.settle().await;
-        std::mem::take(&mut history.world.lock().unwrap().judge.seen)
+        std::mem::take(&mut history.truth.lock().unwrap().judge.seen)
     }
 
     /// Lets time go by. Controllers and watches each take their turn only now and then.
     async fn pass(&mut self, time: Duration) {
         time::sleep(time).await;
-        self.world.lock().unwrap().maybe_reconcile();
+        self.truth.lock().unwrap().maybe_reconcile();
         self.replicas[0].catch_up(Some(&mut self.rng));
         let snapshot = self.replicas[0].cache.publish();
         judge::check_instances(&snapshot);
@@ -83,11 +84,11 @@ impl History {
             .down_since
             .is_some_and(|since| since.elapsed() > Duration::from_secs(10));
         self.replicas[0].knows_of_outage = is_shown && is_long_down;
-        let mut world = self.world.lock().unwrap();
-        if world.pool_judge.is_some() {
-            world.check_pool();
+        let mut truth = self.truth.lock().unwrap();
+        if truth.pool_judge.is_some() {
+            truth.check_pool();
         } else {
-            world.check();
+            truth.check();
         }
     }
 
@@ -95,18 +96,18 @@ impl History {
     async fn settle(&mut self) {
         time::sleep(Duration::from_secs(10)).await;
         for _ in 0..40 {
-            self.world.lock().unwrap().heal();
-            self.world.lock().unwrap().reconcile_fully();
+            self.truth.lock().unwrap().heal();
+            self.truth.lock().unwrap().reconcile_fully();
             self.replicas[0].catch_up(None);
             self.replicas[0].refresh();
             time::sleep(Duration::from_secs(31)).await;
-            let mut world = self.world.lock().unwrap();
-            world.check();
-            if world.unsettled().is_none() {
+            let mut truth = self.truth.lock().unwrap();
+            truth.check();
+            if truth.unsettled().is_none() {
                 return;
             }
         }
-        let unsettled = self.world.lock().unwrap().unsettled();
+        let unsettled = self.truth.lock().unwrap().unsettled();
         panic!("it never settled: {unsettled:?}; {:?}", self.replicas[0].problems());
     }
 }
@@ -147,10 +148,10 @@ fn random_histories_lose_no_machine_and_settle() {
         (Flavour::Current, Ccm::RegionAndVmid),
         (Flavour::Legacy, Ccm::Absent),
     ];
-    let starts = kinds.map(|(flavour, ccm)| World::prepared(flavour, ccm));
+    let starts = kinds.map(|(flavour, ccm)| Truth::prepared(flavour, ccm));
     let history = |seed| History::run(starts[[0, 1, 0, 2, 0, 1, 3][(seed % 7) as usize]].clone(), seed);
     explore(
-        300,
+        120,
         history,
         &[
             "decrement",

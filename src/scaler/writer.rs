@@ -1,16 +1,6 @@
 //! Runs the writes that cluster-autoscaler asks for, each in a task of its own, and records what came of them.
 
-mod claiming;
-mod growing;
-mod keeping;
-mod moving;
-mod pools;
-mod replacing;
-mod shrinking;
-mod steps;
-mod tidying;
-
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use tokio::{
     sync::{Mutex, Semaphore},
@@ -18,8 +8,9 @@ use tokio::{
 };
 use tokio_util::task::TaskTracker;
 
-use super::{Cache, Deadline, queue::Queues};
+use super::{Cache, Deadline, chores::POOL_CHORES_AT_ONCE, lease::LeaseAccess, queue::Queues};
 use crate::{
+    capi::Api,
     model::{
         base::ids::GroupId,
         groups::{group::NodeGroup, holds::HoldReason, instance_id::NodeKey, member::Member},
@@ -27,18 +18,18 @@ use crate::{
         plan::{
             decision::{Action, Decision, Outcome},
             refusal::{Refusal, RefusalReason},
-            replacement::WaitReason,
         },
         snapshot::Snapshot,
     },
-    ports::{ApiError, ClusterApi, HostReader},
+    ports::ApiError,
+    pve::Poller,
 };
 
 /// Reading PVE again may take this share of a write's time: 2.7 of the usual 4.5 seconds, or two calls of a second.
 const SHARE_FOR_PVE: f64 = 0.6;
 const LONGEST_REREAD: Duration = Duration::from_secs(7);
 
-const DRY_RUN: RefusalReason = RefusalReason::Hold(HoldReason::DryRun);
+pub const DRY_RUN: RefusalReason = RefusalReason::Hold(HoldReason::DryRun);
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum WriteError {
@@ -53,70 +44,68 @@ pub enum WriteError {
 }
 
 /// What was done in words, if anything, and why not everything.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Done {
-    applied: Option<String>,
-    error: Option<WriteError>,
+    pub applied: Option<String>,
+    pub error: Option<WriteError>,
 }
 
 impl Done {
-    fn applied(what: impl Into<String>) -> Self {
+    /// There was nothing to do.
+    pub const NOTHING: Self = Self {
+        applied: None,
+        error: None,
+    };
+
+    pub fn applied(what: impl Into<String>) -> Self {
         Self {
             applied: Some(what.into()),
             error: None,
         }
     }
 
-    fn failed(error: WriteError) -> Self {
+    pub fn failed(error: WriteError) -> Self {
         Self {
             applied: None,
             error: Some(error),
         }
     }
 
-    fn unanswered() -> Self {
+    pub fn unanswered() -> Self {
         Self::failed(ApiError::Unknown("no answer in time, so the change may still land".to_owned()).into())
     }
 }
 
 pub struct Writer {
-    cache: Arc<Cache>,
-    api: Arc<dyn ClusterApi>,
-    hosts: Arc<dyn HostReader>,
+    pub(super) cache: Arc<Cache>,
+    pub(super) api: Arc<Api>,
+    pub(super) poller: Arc<Poller>,
     on_decision: Box<dyn Fn(Decision) + Send + Sync>,
-    queues: Queues,
-    /// Increases share budgets, so each is checked with the previous one already reserved. No request is made under it.
-    reserving: Mutex<()>,
-    claiming: claiming::Claiming,
-    steps: Semaphore,
-    /// Held while drains are being acted on.
-    moving: Mutex<()>,
-    /// Held while Nodes are being kept or let go.
-    keeping: Mutex<()>,
-    /// By pool: what we last said that its upgrade waits for.
-    waits: parking_lot::Mutex<HashMap<String, WaitReason>>,
-    tasks: TaskTracker,
+    pub(super) queues: Queues,
+    /// Increases share budgets, so each is planned with the previous one's room claimed. No request is made under it.
+    pub(super) planning: Mutex<()>,
+    /// Held while the Lease is written. Whoever has it writes the claims of those who wait, too.
+    pub(super) lease_access: Mutex<LeaseAccess>,
+    pub(super) pool_chores: Semaphore,
+    pub(super) tasks: TaskTracker,
 }
 
 impl Writer {
     pub fn new(
         cache: Arc<Cache>,
-        api: Arc<dyn ClusterApi>,
-        hosts: Arc<dyn HostReader>,
+        api: Arc<Api>,
+        poller: Arc<Poller>,
         on_decision: impl Fn(Decision) + Send + Sync + 'static,
     ) -> Self {
         Self {
             cache,
             api,
-            hosts,
+            poller,
             on_decision: Box::new(on_decision),
             queues: Queues::default(),
-            reserving: Mutex::default(),
-            claiming: claiming::Claiming::default(),
-            steps: Semaphore::new(steps::STEPS_AT_ONCE),
-            moving: Mutex::default(),
-            keeping: Mutex::default(),
-            waits: parking_lot::Mutex::default(),
+            planning: Mutex::default(),
+            lease_access: Mutex::default(),
+            pool_chores: Semaphore::new(POOL_CHORES_AT_ONCE),
             tasks: TaskTracker::new(),
         }
     }
@@ -124,7 +113,7 @@ impl Writer {
     pub async fn increase(self: &Arc<Self>, id: GroupId, delta: u32, deadline: Deadline) -> Result<(), WriteError> {
         let writer = self.clone();
         let group = id.clone();
-        let write = async move { writer.grow(&group, delta, deadline).await };
+        let write = async move { writer.raise_for_call(&group, delta, deadline).await };
         self.detach(&id, Action::Increase, deadline, write).await
     }
 
@@ -178,13 +167,13 @@ impl Writer {
     }
 
     /// Has PVE read again for a removal.
-    async fn reread_vms(&self, vms: &[VmLocation], deadline: Deadline) {
+    pub(super) async fn reread_vms(&self, vms: &[VmLocation], deadline: Deadline) {
         if !vms.is_empty() {
-            wait_for_pve(self.hosts.reread_vms(vms), deadline).await;
+            wait_for_pve(self.poller.reread_vms(vms), deadline).await;
         }
     }
 
-    fn record(&self, group: String, action: Action, done: &Done) {
+    pub(super) fn record(&self, group: String, action: Action, done: &Done) {
         let (outcome, reason) = match (&done.applied, &done.error) {
             (Some(_), _) => (Outcome::Applied, "requested"),
             (None, None) => (Outcome::Noop, "nothing-to-do"),
@@ -207,6 +196,10 @@ impl Writer {
         } else {
             parts.join("; refused: ")
         };
+        self.tell(group, action, outcome, reason, message);
+    }
+
+    pub(super) fn tell(&self, group: String, action: Action, outcome: Outcome, reason: &str, message: String) {
         (self.on_decision)(Decision {
             at: (self.cache.clock)(),
             group,
@@ -219,18 +212,18 @@ impl Writer {
 }
 
 /// Returns whether the reading ended in time. If not, the last one is used for as long as it is not stale.
-async fn wait_for_pve(reading: impl Future<Output = ()>, deadline: Deadline) -> bool {
+pub async fn wait_for_pve(reading: impl Future<Output = ()>, deadline: Deadline) -> bool {
     let patience = deadline.share(SHARE_FOR_PVE).min(LONGEST_REREAD);
     time::timeout(patience, reading).await.is_ok()
 }
 
-fn vms_of<'a>(members: impl IntoIterator<Item = &'a Member>, snapshot: &Snapshot) -> Vec<VmLocation> {
+pub fn vms_of<'a>(members: impl IntoIterator<Item = &'a Member>, snapshot: &Snapshot) -> Vec<VmLocation> {
     members
         .into_iter()
         .filter_map(|member| member.vm_location(&snapshot.world.pve))
         .collect()
 }
 
-fn find<'a>(snapshot: &'a Snapshot, id: &GroupId) -> Result<&'a NodeGroup, WriteError> {
+pub fn find<'a>(snapshot: &'a Snapshot, id: &GroupId) -> Result<&'a NodeGroup, WriteError> {
     snapshot.group(id).ok_or_else(|| WriteError::UnknownGroup(id.clone()))
 }

@@ -1,13 +1,9 @@
 //! Gauges, made afresh for each scrape, so that a series goes when its group or host does.
 
-use std::{
-    collections::BTreeMap,
-    fmt::{self, Write},
-};
-
+use prometheus::{GaugeVec, Registry, proto::MetricFamily};
 use strum::VariantArray;
 
-use super::exposition::Gauge;
+use super::metrics::{opts, register};
 use crate::model::{
     base::{limit_name::LimitName, units::count},
     observed::host_states::HostState,
@@ -19,48 +15,70 @@ use crate::model::{
     },
 };
 
-pub fn write(text: &mut String, report: &Report) -> fmt::Result {
-    write_groups(text, &report.groups)?;
-    write_hosts(text, &report.hosts)?;
-    write_pools(text, &report.pools)?;
-    write_kept(text, &report.kept)?;
-    write_problems(text, &report.problems)
+pub fn gather(report: &Report) -> prometheus::Result<Vec<MetricFamily>> {
+    let registry = &Registry::new();
+    of_groups(registry, &report.groups)?;
+    of_hosts(registry, &report.hosts)?;
+    of_pools(registry, &report.pools)?;
+    of_kept(registry, &report.kept)?;
+    of_problems(registry, &report.problems)?;
+    Ok(registry.gather())
 }
 
-fn write_kept(text: &mut String, kept: &[KeptReport]) -> fmt::Result {
-    let mut gauge = Gauge::new("kept_workers", "Workers that may not be removed.", ["group", "reason"]);
-    let mut counts: BTreeMap<[&str; 2], u32> = BTreeMap::new();
+fn gauge(registry: &Registry, name: &str, help: &str, labels: &[&str]) -> prometheus::Result<GaugeVec> {
+    register(registry, GaugeVec::new(opts(name, help), labels)?)
+}
+
+fn set<const LABELS: usize>(gauge: &GaugeVec, labels: [&str; LABELS], value: impl Into<f64>) {
+    gauge.with_label_values(&labels).set(value.into());
+}
+
+fn of_kept(registry: &Registry, kept: &[KeptReport]) -> prometheus::Result<()> {
+    let series = gauge(
+        registry,
+        "kept_workers",
+        "Workers that may not be removed.",
+        &["group", "reason"],
+    )?;
     for worker in kept {
-        *counts.entry([&worker.group, worker.reason.into_str()]).or_default() += 1;
+        series
+            .with_label_values::<&str>(&[&worker.group, worker.reason.into_str()])
+            .inc();
     }
-    for (labels, count) in counts {
-        gauge.add(labels, count);
-    }
-    write!(text, "{gauge}")
+    Ok(())
 }
 
-fn write_groups(text: &mut String, groups: &[GroupReport]) -> fmt::Result {
-    let mut size = Gauge::new(
+fn of_groups(registry: &Registry, groups: &[GroupReport]) -> prometheus::Result<()> {
+    let size = gauge(
+        registry,
         "group_size",
         "A group's sizes as reported, and its configured maximum.",
-        ["group", "bound"],
-    );
-    let mut headroom = Gauge::new(
+        &["group", "bound"],
+    )?;
+    let headroom = gauge(
+        registry,
         "group_headroom_nodes",
         "More nodes that fit if no other group grows.",
-        ["group"],
-    );
-    let mut allowed = Gauge::new(
+        &["group"],
+    )?;
+    let allowed = gauge(
+        registry,
         "group_limit_nodes",
         "More nodes that one limit allows.",
-        ["group", "limit"],
-    );
-    let mut blocked = Gauge::new(
+        &["group", "limit"],
+    )?;
+    let blocked = gauge(
+        registry,
         "group_blocked",
         "1 when a limit other than max-size leaves no headroom.",
-        ["group", "limit"],
-    );
-    let mut machines = Gauge::new("group_machines", "A group's Machines by state.", ["group", "state"]);
+        &["group", "limit"],
+    )?;
+    let machines = gauge(
+        registry,
+        "group_machines",
+        "A group's Machines by state.",
+        &["group", "state"],
+    )?;
     for group in groups {
         for (bound, value) in [
             ("min", group.min),
@@ -68,7 +86,7 @@ fn write_groups(text: &mut String, groups: &[GroupReport]) -> fmt::Result {
             ("max", group.max),
             ("configured_max", group.configured_max),
         ] {
-            size.add([&group.name, bound], value);
+            set(&size, [&group.name, bound], value);
         }
         let counts = group.machines;
         for (state, value) in [
@@ -77,9 +95,9 @@ fn write_groups(text: &mut String, groups: &[GroupReport]) -> fmt::Result {
             ("failed", counts.failed),
             ("deleting", counts.deleting),
         ] {
-            machines.add([&group.name, state], value);
+            set(&machines, [&group.name, state], value);
         }
-        headroom.add([&group.name], group.headroom);
+        set(&headroom, [&group.name], group.headroom);
         for name in LimitName::BY_PRECEDENCE {
             let nodes = group
                 .limits
@@ -87,36 +105,47 @@ fn write_groups(text: &mut String, groups: &[GroupReport]) -> fmt::Result {
                 .find(|limit| limit.name == *name)
                 .and_then(|limit| limit.nodes);
             if let Some(nodes) = nodes {
-                allowed.add([&group.name, name.into_str()], nodes);
+                set(&allowed, [&group.name, name.into_str()], nodes);
             }
             if !name.is_a_set_size() {
-                blocked.add([&group.name, name.into_str()], nodes == Some(0));
+                set(&blocked, [&group.name, name.into_str()], nodes == Some(0));
             }
         }
     }
-    write!(text, "{size}{headroom}{allowed}{blocked}{machines}")
+    Ok(())
 }
 
-fn write_hosts(text: &mut String, hosts: &[HostReport]) -> fmt::Result {
-    let mut memory = Gauge::new("host_memory_bytes", "A host's memory.", ["host", "kind"]);
-    let mut age = Gauge::new(
+fn of_hosts(registry: &Registry, hosts: &[HostReport]) -> prometheus::Result<()> {
+    let memory = gauge(registry, "host_memory_bytes", "A host's memory.", &["host", "kind"])?;
+    let age = gauge(
+        registry,
         "host_reading_age_seconds",
         "Age of a host's last good reading.",
-        ["host"],
-    );
-    let mut up = Gauge::new("host_up", "1 when the last try to read a host succeeded.", ["host"]);
-    let mut state = Gauge::new("host_state", "1 for the state that a host is in.", ["host", "state"]);
-    let mut workers = Gauge::new("host_workers", "This cluster's workers on a host.", ["host"]);
+        &["host"],
+    )?;
+    let up = gauge(
+        registry,
+        "host_up",
+        "1 when the last try to read a host succeeded.",
+        &["host"],
+    )?;
+    let state = gauge(
+        registry,
+        "host_state",
+        "1 for the state that a host is in.",
+        &["host", "state"],
+    )?;
+    let workers = gauge(registry, "host_workers", "This cluster's workers on a host.", &["host"])?;
     for host in hosts {
         for known in HostState::VARIANTS {
-            state.add([&host.name, known.into_str()], *known == host.state);
+            set(&state, [&host.name, known.into_str()], *known == host.state);
         }
-        workers.add([&host.name], host.workers);
+        set(&workers, [&host.name], host.workers);
         if host.polled {
-            up.add([&host.name], host.up);
+            set(&up, [&host.name], host.up);
         }
         if let Some(seconds) = host.reading_age_seconds {
-            age.add([&host.name], seconds);
+            set(&age, [&host.name], seconds);
         }
         let Some(of) = host.memory else { continue };
         let committed = of.other_guests + of.workers;
@@ -127,38 +156,43 @@ fn write_hosts(text: &mut String, hosts: &[HostReport]) -> fmt::Result {
             ("in_flight", of.on_the_way),
             ("reservable", of.reservable),
         ] {
-            memory.add([&host.name, kind], bytes.0 as f64);
+            set(&memory, [&host.name, kind], bytes.0 as f64);
         }
     }
-    write!(text, "{memory}{age}{up}{state}{workers}")
+    Ok(())
 }
 
-fn write_pools(text: &mut String, pools: &[PoolReport]) -> fmt::Result {
-    let mut size = Gauge::new(
+fn of_pools(registry: &Registry, pools: &[PoolReport]) -> prometheus::Result<()> {
+    let size = gauge(
+        registry,
         "pool_size",
         "A pool's sizes, and how many of its Nodes are ready.",
-        ["pool", "bound"],
-    );
-    let mut machines = Gauge::new(
+        &["pool", "bound"],
+    )?;
+    let machines = gauge(
+        registry,
         "pool_machines",
         "A pool's Machines by Kubernetes version.",
-        ["pool", "version"],
-    );
-    let mut hosts = Gauge::new(
+        &["pool", "version"],
+    )?;
+    let hosts = gauge(
+        registry,
         "pool_hosts",
         "A pool's hosts by whether they have their group.",
-        ["pool", "state"],
-    );
-    let mut outdated = Gauge::new(
+        &["pool", "state"],
+    )?;
+    let outdated = gauge(
+        registry,
         "pool_outdated_machines",
         "Machines that an upgrade has yet to replace.",
-        ["pool"],
-    );
-    let mut waiting = Gauge::new(
+        &["pool"],
+    )?;
+    let waiting = gauge(
+        registry,
         "pool_upgrade_waiting",
         "1 for what a pool's upgrade waits for.",
-        ["pool", "reason"],
-    );
+        &["pool", "reason"],
+    )?;
     for pool in pools {
         for (bound, value) in [
             ("min", pool.min),
@@ -166,36 +200,41 @@ fn write_pools(text: &mut String, pools: &[PoolReport]) -> fmt::Result {
             ("max", pool.max),
             ("ready", Some(pool.ready)),
         ] {
-            value.into_iter().for_each(|value| size.add([&pool.name, bound], value));
+            value
+                .into_iter()
+                .for_each(|value| set(&size, [&pool.name, bound], value));
         }
         for (version, value) in &pool.versions {
-            machines.add([&pool.name, version], *value);
+            set(&machines, [&pool.name, version], *value);
         }
         let planned = count(pool.hosts.iter().filter(|host| host.planned));
-        hosts.add([&pool.name, "used"], count(pool.hosts.iter()) - planned);
-        hosts.add([&pool.name, "planned"], planned);
-        hosts.add([&pool.name, "left_out"], count(pool.left_out.iter()));
+        set(&hosts, [&pool.name, "used"], count(pool.hosts.iter()) - planned);
+        set(&hosts, [&pool.name, "planned"], planned);
+        set(&hosts, [&pool.name, "left_out"], count(pool.left_out.iter()));
         let upgrade = pool.upgrade.as_ref();
-        outdated.add([&pool.name], upgrade.map_or(0, |upgrade| upgrade.outdated));
+        set(&outdated, [&pool.name], upgrade.map_or(0, |upgrade| upgrade.outdated));
         for reason in WaitReason::VARIANTS {
             let is_the_reason = upgrade.is_some_and(|upgrade| upgrade.waiting_for == Some(*reason));
-            waiting.add([&pool.name, reason.into_str()], is_the_reason);
+            set(&waiting, [&pool.name, reason.into_str()], is_the_reason);
         }
     }
-    write!(text, "{size}{machines}{hosts}{outdated}{waiting}")
+    Ok(())
 }
 
-fn write_problems(text: &mut String, problems: &[ProblemReport]) -> fmt::Result {
-    let mut gauge = Gauge::new("problems", "Faults that a person has to mend.", ["group", "code"]);
-    let mut counts: BTreeMap<[&str; 2], u32> = BTreeMap::new();
+fn of_problems(registry: &Registry, problems: &[ProblemReport]) -> prometheus::Result<()> {
+    let series = gauge(
+        registry,
+        "problems",
+        "Faults that a person has to mend.",
+        &["group", "code"],
+    )?;
     for problem in problems {
         let group = problem.group.as_deref().unwrap_or_default();
-        *counts.entry([group, problem.code.into_str()]).or_default() += 1;
+        series
+            .with_label_values::<&str>(&[group, problem.code.into_str()])
+            .inc();
     }
-    for (labels, count) in counts {
-        gauge.add(labels, count);
-    }
-    write!(text, "{gauge}")
+    Ok(())
 }
 
 #[cfg(test)]
@@ -212,8 +251,11 @@ mod tests {
             message: String::new(),
             fix: String::new(),
         };
-        let mut text = String::new();
-        write_problems(&mut text, &["a", "b", "a"].map(problem)).unwrap();
+        let registry = Registry::new();
+        of_problems(&registry, &["a", "b", "a"].map(problem)).unwrap();
+        let text = prometheus::TextEncoder::new()
+            .encode_to_string(&registry.gather())
+            .unwrap();
         assert_eq!(
             Vec::from_iter(text.lines().filter(|line| !line.starts_with('#'))),
             [

@@ -17,7 +17,7 @@ use prometheus::{
 
 use tokio::runtime::{Handle, RuntimeMetrics};
 
-use super::{exposition::NAMESPACE, gauges};
+use super::gauges;
 use crate::{
     model::{
         plan::decision::{Action, Decision, Outcome},
@@ -26,11 +26,11 @@ use crate::{
     ports::RequestHook,
 };
 
-fn opts(name: &str, help: &str) -> Opts {
-    Opts::new(name, help).namespace(NAMESPACE)
+pub(super) fn opts(name: &str, help: &str) -> Opts {
+    Opts::new(name, help).namespace("pve_autoscaler")
 }
 
-fn register<C: Collector + Clone + 'static>(registry: &Registry, collector: C) -> prometheus::Result<C> {
+pub(super) fn register<C: Collector + Clone + 'static>(registry: &Registry, collector: C) -> prometheus::Result<C> {
     registry.register(Box::new(collector.clone())).map(|()| collector)
 }
 
@@ -200,9 +200,8 @@ impl Metrics {
             forget_departed(&self.provision, &groups);
             families = self.registry.gather();
         }
-        let mut text = TextEncoder::new().encode_to_string(&families)?;
-        gauges::write(&mut text, report).map_err(|error| prometheus::Error::Msg(error.to_string()))?;
-        Ok(text)
+        families.extend(gauges::gather(report)?);
+        TextEncoder::new().encode_to_string(&families)
     }
 }
 

@@ -2,7 +2,11 @@
 
 use std::process::Stdio;
 
-use pve_autoscaler::lab::manifests::{CLUSTER, volume};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use pve_autoscaler::lab::{
+    kube::{Embedded, Kube},
+    manifests::{CLUSTER, volume},
+};
 
 use crate::{pools::*, support::*};
 
@@ -146,6 +150,40 @@ async fn a_drain_that_does_not_fit_is_refused_and_when_forced_moves_what_does() 
 }
 
 /// A pod on that Node, with a volume that only `pv1-1` can reach.
+#[tokio::test]
+async fn a_dry_run_looks_into_the_workload_cluster_by_whichever_way_there_is() {
+    let (lab, _provider, groups) = crate::upgrades::pool_of([2, 0], Flavour::Current, &[]).await;
+    add_pod_with_a_tied_volume(&lab, lab.nodes(&groups[0]).await[0].name()).await;
+    let dry_run = async |flags: &[&str]| run(command(&lab, &[&["drain", "pv1-1", "--dry-run"], flags].concat())).await;
+    assert_says(&dry_run(&[]).await, 1, &["room for 1 on pv1-2", "is tied to pv1-1"]);
+
+    let elsewhere = Embedded::start(Flavour::Current).await;
+    let astray = [
+        "--workload-kubeconfig",
+        &lab.write("elsewhere", &Kube::kubeconfig(&elsewhere.url, "x")),
+    ];
+    assert_says(
+        &dry_run(&astray).await,
+        0,
+        &["was not checked: cannot read its kubeconfig"],
+    );
+
+    let mut kubeconfig: Value =
+        serde_json::from_str(&std::fs::read_to_string(lab.path("admin-kubeconfig")).unwrap()).unwrap();
+    let data = |kubeconfig: &Value| json!({"value": BASE64_STANDARD.encode(kubeconfig.to_string())});
+    let metadata = json!({"name": "lab1-kubeconfig"});
+    lab.kube
+        .create(json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": data(&kubeconfig)}))
+        .await;
+    assert_says(&dry_run(&astray).await, 1, &["is tied to pv1-1"]);
+
+    kubeconfig["users"][0]["user"] = json!({"tokenFile": lab.path("admin-kubeconfig")});
+    lab.kube
+        .patch("secrets", "lab1-kubeconfig", json!({"data": data(&kubeconfig)}))
+        .await;
+    assert_says(&dry_run(&astray).await, 0, &["names a program or a file"]);
+}
+
 pub async fn add_pod_with_a_tied_volume(lab: &Lab, node: &str) {
     let driver = json!({"csi": {"driver": "csi.proxmox.sinextra.dev", "volumeHandle": "homelab/pv1-1/local-lvm/data"}});
     lab.kube
@@ -171,7 +209,7 @@ async fn it_ends_by_naming_what_stays() {
     add_pod_with_a_tied_volume(&lab, nodes[0].name()).await;
     lab.controllers().undrainable.insert(nodes[1].name().to_owned());
 
-    let unattended = run(command(&lab, &["drain", "pv1-1", "--timeout=1s"])).await;
+    let unattended = run(command(&lab, &["drain", "pv1-1", "--force", "--timeout=1s"])).await;
     assert_says(&unattended, 1, &["the provider of cluster default/lab1 is not acting"]);
 
     scan_until(&provider, "a budget blocks the drain", async || {

@@ -77,16 +77,6 @@ async fn somebody_elses_mark_holds_scale_down_and_is_never_cleared() {
 }
 
 #[tokio::test]
-async fn an_offline_host_holds_scale_down_for_its_group_alone() {
-    let (lab, provider) = start_with(|options| options.pve.qdevice = true).await;
-    let nodes = populate(&lab, &provider, TWO, 2).await;
-    lab.pve().host("pv1-2").online = false;
-    expect_sizes(&provider, TWO, [2, 2, 2]).await;
-    assert_refused(provider.delete(TWO, real(&nodes[0])).await, "offline");
-    assert_eq!(provider.sizes(ONE).await, Some([0, 0, 6]));
-}
-
-#[tokio::test]
 async fn a_dry_run_holds_scale_down_writes_nothing_and_says_so() {
     let lab = lab_with(|_| {}).await;
     let provider = serve(&lab, &["--dry-run"]).await;

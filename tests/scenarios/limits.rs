@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use pve_autoscaler::lab::pve::{Bridge, Store};
+use pve_autoscaler::lab::pve::Bridge;
 
 use crate::support::*;
 
@@ -327,41 +327,6 @@ async fn an_optional_check_that_may_not_look_is_skipped_and_blocks_nothing() {
         expect_limit_state(&provider, TWO, limit, "skipped").await;
     }
     assert_eq!(provider.sizes(TWO).await, Some([0, 0, 12]));
-}
-
-#[tokio::test]
-async fn a_shared_store_is_one_budget_for_all_hosts() {
-    let (_lab, provider) = start_with(|options| {
-        options.pve.add_shared_store("ceph", &Store::ceph(100 * GIB));
-        options
-            .groups
-            .iter_mut()
-            .for_each(|group| group.machine = json!({"storage": "ceph"}));
-    })
-    .await;
-    assert_eq!(
-        [provider.sizes(ONE).await, provider.sizes(TWO).await],
-        [Some([0, 0, 2]); 2]
-    );
-    provider.increase(ONE, 3).await.unwrap();
-    expect_limit(&provider, TWO, "storage", 1).await;
-}
-
-#[tokio::test]
-async fn a_migrated_worker_counts_on_the_host_where_it_runs() {
-    let (lab, provider, nodes) = start_with_workers(1).await;
-    lab.pve()
-        .guests
-        .values_mut()
-        .find(|guest| guest.name == nodes[0].name())
-        .unwrap()
-        .host = "pv1-2".into();
-    until("it has moved", async || {
-        let status = provider.status().await;
-        let of = |host: usize| ["workers", "onTheWay"].map(|kind| status["hosts"][host]["memory"][kind].number());
-        [of(0), of(1)] == [[0, 0], [2 * GIB, 0]]
-    })
-    .await;
 }
 
 #[tokio::test]

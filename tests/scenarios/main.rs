@@ -7,6 +7,7 @@
 
 mod acceptance;
 mod chart;
+mod chores;
 mod commands;
 mod controllers;
 mod drains;
@@ -18,6 +19,7 @@ mod limits;
 mod monitoring;
 mod pending_pods;
 mod pools;
+mod proxies;
 mod proxmox;
 mod real_stack;
 mod release;

@@ -35,6 +35,15 @@ async fn make_history(lab: &Lab, provider: &Provider) {
     .await;
 }
 
+async fn keep_a_worker(lab: &Lab, provider: &Provider) {
+    let volume = pve_autoscaler::lab::manifests::local_volume(lab.nodes(ONE).await[0].name());
+    lab.kube.create(volume).await;
+    until("it is kept", async || {
+        provider.metric("kept_workers", &[]).await.is_some()
+    })
+    .await;
+}
+
 async fn add_an_upgrade_that_waits(lab: &Lab, provider: &Provider) {
     lab.kube
         .create(pool::bootstrap_template(Flavour::Current, pool::BOOTSTRAP, "true"))
@@ -113,6 +122,7 @@ async fn the_metrics_are_those_documented_and_go_with_their_group_and_host() {
     let (lab, provider) = start().await;
     make_history(&lab, &provider).await;
     add_an_upgrade_that_waits(&lab, &provider).await;
+    keep_a_worker(&lab, &provider).await;
     let text = provider.get("/metrics").await.1;
     let exported = BTreeSet::from_iter(
         text.lines()

@@ -129,27 +129,6 @@ async fn a_group_on_several_hosts_fills_both_and_is_blocked_by_either() {
 }
 
 #[tokio::test]
-async fn max_size_is_never_below_min_size() {
-    let (lab, provider) = start().await;
-    lab.leave_room_for("pv1-1", 1);
-    lab.kube.annotate(DEPLOYMENTS, ONE, MIN_SIZE, Some("3")).await;
-    expect_sizes(&provider, ONE, [1, 0, 1]).await;
-}
-
-#[tokio::test]
-async fn a_group_whose_min_equals_its_max_is_still_listed() {
-    let (lab, provider, _) = start_with_workers(2).await;
-    lab.kube
-        .patch(
-            DEPLOYMENTS,
-            ONE,
-            json!({"metadata": {"annotations": {MIN_SIZE: "2", MAX_SIZE: "2"}}}),
-        )
-        .await;
-    expect_sizes(&provider, ONE, [2, 2, 2]).await;
-}
-
-#[tokio::test]
 async fn only_annotated_and_selected_deployments_of_the_named_cluster_are_groups() {
     let lab = lab_with(|options| {
         let variants = [

@@ -170,7 +170,42 @@ async fn a_claim_costs_one_request_and_a_tenant_learns_nothing_of_its_neighbours
         assert!(!text.contains("team") && !text.contains("old-database"), "{text}");
     }
     assert_eq!(lab.proxy.count("/namespaces/team"), 0);
-    assert_eq!(provider.status().await["problems"], json!([]));
+    let problems = provider.status().await["problems"].take();
+    assert!(
+        matches!(&problems.list()[..], [only] if only["code"] == "claim-unreadable"),
+        "{problems}"
+    );
+}
+
+async fn claims(lab: &Lab) -> usize {
+    let lease = lab
+        .kube
+        .get("leases", "pve-autoscaler-claims")
+        .await
+        .unwrap_or_default();
+    lease["metadata"]["annotations"]
+        .as_object()
+        .map_or(0, |claims| claims.len())
+}
+
+#[tokio::test]
+async fn a_brief_403_skips_no_claim_and_a_refused_patch_leaves_none() {
+    let lab = three_clusters().await;
+    let provider = serve_sharing(&lab, "lab1", &[]).await;
+    lab.proxy.once("POST */leases", Fault::Answer(403));
+    provider.increase(TWO, 1).await.unwrap();
+    assert_eq!(claims(&lab).await, 1);
+
+    lab.proxy.always(SCALE, 422);
+    provider.increase(TWO, 3).await.unwrap_err();
+    assert_eq!((lab.proxy.count(CLAIMING), claims(&lab).await), (2, 1));
+    expect_limit(
+        &serve_sharing(&lab, "team1", &[]).await,
+        &group_of("team1"),
+        "reservable-memory",
+        3,
+    )
+    .await;
 }
 
 #[tokio::test]

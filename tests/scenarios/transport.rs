@@ -82,9 +82,8 @@ async fn flood(address: &str, count: usize, greeting: &[u8]) -> Vec<TcpStream> {
 }
 
 async fn expect_bounded_and_dropped(provider: &Provider, sockets: Vec<TcpStream>, most_files: f64) {
-    if let Some(open) = provider.metric("process_open_fds", &[]).await {
-        assert!(open < most_files, "{open} files are open");
-    }
+    let open = provider.metric("process_open_fds", &[]).await.unwrap();
+    assert!(open < most_files, "{open} files are open");
     for mut socket in sockets {
         let closed =
             tokio::time::timeout(std::time::Duration::from_secs(60), socket.read_to_end(&mut Vec::new())).await;

@@ -4,7 +4,7 @@
 //! from it, even a bootstrap template of a kind that we do not watch.
 
 use kube::core::{
-    ApiResource, DynamicObject, GroupVersionKind, Request, Resource as _,
+    Request,
     params::{DeleteParams, GetParams, Patch, Preconditions},
 };
 use serde_json::{Value, json};
@@ -27,8 +27,15 @@ use crate::{
         },
         resolve::pools::drafts::Draft,
     },
-    ports::{ApiError, GroupWrite, HostGroupApi, Reply},
+    ports::ApiError,
 };
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum GroupWrite {
+    Made,
+    Updated,
+    Unchanged,
+}
 
 /// The objects of one kind in our namespace, as JSON.
 struct Objects<'a> {
@@ -138,36 +145,16 @@ impl Api {
         let is_watched = |kind: &Kind| Resource::of(*kind).group == wanted.group && self.versions().contains_key(kind);
         let collection = match Kind::of_bootstrap_template(&wanted.kind).filter(is_watched) {
             Some(kind) => self.collection(kind, Some(&self.namespace)),
-            None => self.discover_collection(&wanted.group, &wanted.kind).await?,
+            None => {
+                self.discover_collection(&wanted.group, &wanted.kind, Some(&self.namespace))
+                    .await?
+            }
         };
         Ok(Objects {
             api: self,
             collection,
             secret_kind: Some(wanted.kind.clone()),
         })
-    }
-
-    /// Providers share one API group, and each serves its own versions of it.
-    pub(super) async fn discover_collection(&self, group: &str, kind: &str) -> Result<Request, ApiError> {
-        let under = |path: String| Objects {
-            api: self,
-            collection: Request::new(path),
-            secret_kind: None,
-        };
-        let served = under("/apis".to_owned()).get(group).await?;
-        let versions = served["versions"].as_array().into_iter().flatten();
-        for version in versions.filter_map(|version| version["version"].as_str()) {
-            let listing = under(format!("/apis/{group}")).get(version).await?;
-            let resources = listing["resources"].as_array().into_iter().flatten();
-            let mut names = resources
-                .filter(|found| found["kind"] == kind)
-                .filter_map(|found| found["name"].as_str());
-            if let Some(plural) = names.find(|name| !name.contains('/')) {
-                let resource = ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, version, kind), plural);
-                return Ok(Request::new(DynamicObject::url_path(&resource, Some(&self.namespace))));
-            }
-        }
-        Err(ApiError::NotFound(format!("the server has no kind {kind} in {group}")))
     }
 
     /// The source as it is now, if it would still give the drafts that were made of it.
@@ -201,7 +188,8 @@ impl Api {
         }
     }
 
-    async fn write_objects(&self, source: &MachineDeployment, draft: &Draft) -> Result<GroupWrite, ApiError> {
+    /// Makes whatever is missing of a host group, and brings the rest in step with its source.
+    pub async fn write_group(&self, source: &MachineDeployment, draft: &Draft) -> Result<GroupWrite, ApiError> {
         let deployments = self.objects(Kind::MachineDeployment);
         let machine_templates = self.objects(Kind::ProxmoxMachineTemplate);
 
@@ -254,7 +242,8 @@ impl Api {
         })
     }
 
-    async fn sweep(&self, kind: Kind, name: &str) -> Result<(), ApiError> {
+    /// Of a host group that is gone. A machine template takes its bootstrap template with it.
+    pub async fn delete_template(&self, kind: Kind, name: &str) -> Result<(), ApiError> {
         let of_its_kind = self.objects(kind);
         let Some(template) = of_its_kind.find(name).await? else {
             return Ok(());
@@ -276,100 +265,86 @@ impl Api {
         }
         of_its_kind.delete_copy(name, &template).await
     }
-}
 
-impl HostGroupApi for Api {
-    fn list_groups<'a>(&'a self, pool: &'a str) -> Reply<'a, Vec<Object>> {
+    /// The MachineDeployments that are labelled as a pool's. Its source is not.
+    pub async fn list_groups(&self, pool: &str) -> Result<Vec<Object>, ApiError> {
         let selector = format!("{POOL_LABEL}={pool}");
-        Box::pin(async move {
-            Ok(self
-                .list_all(Kind::MachineDeployment, Scope::Own, Some(selector))
-                .await?
-                .objects)
-        })
+
+        Ok(self
+            .list_all(Kind::MachineDeployment, Scope::Own, Some(selector))
+            .await?
+            .objects)
     }
 
-    fn write_group<'a>(&'a self, source: &'a MachineDeployment, draft: &'a Draft) -> Reply<'a, GroupWrite> {
-        Box::pin(self.write_objects(source, draft))
-    }
-
-    fn pass_on<'a>(
-        &'a self,
-        source: &'a MachineDeployment,
-        group: &'a ObjectKey,
+    /// Brings only a host group's MachineDeployment in step.
+    pub async fn pass_on(
+        &self,
+        source: &MachineDeployment,
+        group: &ObjectKey,
         extent: Extent,
-    ) -> Reply<'a, GroupWrite> {
-        Box::pin(async move {
-            let deployments = self.objects(Kind::MachineDeployment);
-            let source = self.unchanged_source(source).await?;
-            let current = deployments.get(&group.name).await?;
-            let wanted = copies::passed_on(&source, &current, extent);
-            let has_changed = copies::is_ours(&current) && deployments.update(&group.name, &current, &wanted).await?;
-            Ok(if has_changed {
-                GroupWrite::Updated
-            } else {
-                GroupWrite::Unchanged
-            })
+    ) -> Result<GroupWrite, ApiError> {
+        let deployments = self.objects(Kind::MachineDeployment);
+        let source = self.unchanged_source(source).await?;
+        let current = deployments.get(&group.name).await?;
+        let wanted = copies::passed_on(&source, &current, extent);
+        let has_changed = copies::is_ours(&current) && deployments.update(&group.name, &current, &wanted).await?;
+        Ok(if has_changed {
+            GroupWrite::Updated
+        } else {
+            GroupWrite::Unchanged
         })
     }
 
-    fn shield<'a>(&'a self, source: &'a ObjectKey, group: &'a ObjectKey) -> Reply<'a, GroupWrite> {
-        Box::pin(async move {
-            let deployments = self.objects(Kind::MachineDeployment);
-            let current = deployments.get(&group.name).await?;
-            let mut wanted = current.clone();
-            copies::shield(&mut wanted, &deployments.find(&source.name).await?.unwrap_or_default());
-            let has_changed = copies::is_ours(&current) && deployments.update(&group.name, &current, &wanted).await?;
-            Ok(if has_changed {
-                GroupWrite::Updated
-            } else {
-                GroupWrite::Unchanged
-            })
+    /// Changes only what makes a host group's MachineSet adoptable by its source or a sibling.
+    pub async fn shield(&self, source: &ObjectKey, group: &ObjectKey) -> Result<GroupWrite, ApiError> {
+        let deployments = self.objects(Kind::MachineDeployment);
+        let current = deployments.get(&group.name).await?;
+        let mut wanted = current.clone();
+        copies::shield(&mut wanted, &deployments.find(&source.name).await?.unwrap_or_default());
+        let has_changed = copies::is_ours(&current) && deployments.update(&group.name, &current, &wanted).await?;
+        Ok(if has_changed {
+            GroupWrite::Updated
+        } else {
+            GroupWrite::Unchanged
         })
     }
 
+    /// Makes these labels ours on a host group's Machine, so that they outlast their removal from its template.
+    ///
     /// Only an apply shares a field that already has the value. The UID keeps it from making a Machine that is gone.
-    fn label<'a>(&'a self, machine: &'a Machine, labels: &'a Labels) -> Reply<'a, ()> {
-        Box::pin(async move {
-            let name = machine.meta.name();
-            let version = self.versions().get(&Kind::Machine).copied().unwrap_or_default();
-            let applied = json!({
-                "apiVersion": format!("{}/{version}", Resource::of(Kind::Machine).group),
-                "kind": "Machine",
-                "metadata": {"name": name, "uid": machine.meta.uid, "labels": labels},
-            });
-            let machines = self.objects(Kind::Machine);
-            let request = machines
-                .collection
-                .patch(name, &patch_params().force(), &Patch::Apply(applied))?;
-            machines.send(with_write_timeout(request)?).await.map(drop)
-        })
+    pub async fn label(&self, machine: &Machine, labels: &Labels) -> Result<(), ApiError> {
+        let name = machine.meta.name();
+        let applied = json!({
+            "apiVersion": self.api_version(Kind::Machine),
+            "kind": "Machine",
+            "metadata": {"name": name, "uid": machine.meta.uid, "labels": labels},
+        });
+        let machines = self.objects(Kind::Machine);
+        let request = machines
+            .collection
+            .patch(name, &patch_params().force(), &Patch::Apply(applied))?;
+        machines.send(with_write_timeout(request)?).await.map(drop)
     }
 
-    fn unfinalize<'a>(&'a self, set: &'a ObjectKey) -> Reply<'a, ()> {
-        Box::pin(async move {
-            let sets = self.objects(Kind::MachineSet);
-            let current = sets.get(&set.name).await?;
-            let mut wanted = current.clone();
-            if let Some(finalizers) = wanted.pointer_mut("/metadata/finalizers").and_then(Value::as_array_mut) {
-                finalizers.retain(|name| name != TOPOLOGY_FINALIZER);
-            }
-            sets.update(&set.name, &current, &wanted).await.map(drop)
-        })
+    /// Takes a topology's finalizer off a host group's MachineSet.
+    pub async fn unfinalize(&self, set: &ObjectKey) -> Result<(), ApiError> {
+        let sets = self.objects(Kind::MachineSet);
+        let current = sets.get(&set.name).await?;
+        let mut wanted = current.clone();
+        if let Some(finalizers) = wanted.pointer_mut("/metadata/finalizers").and_then(Value::as_array_mut) {
+            finalizers.retain(|name| name != TOPOLOGY_FINALIZER);
+        }
+        sets.update(&set.name, &current, &wanted).await.map(drop)
     }
 
-    fn delete_group<'a>(&'a self, group: &'a MachineDeployment) -> Reply<'a, ()> {
-        Box::pin(self.delete_if_unchanged(Kind::MachineDeployment, &group.meta))
+    /// Conditional on the version of the object passed in.
+    pub async fn delete_group(&self, group: &MachineDeployment) -> Result<(), ApiError> {
+        self.delete_if_unchanged(Kind::MachineDeployment, &group.meta).await
     }
 
-    fn delete_template<'a>(&'a self, kind: Kind, key: &'a ObjectKey) -> Reply<'a, ()> {
-        Box::pin(self.sweep(kind, &key.name))
-    }
-
-    fn bootstrap_digest<'a>(&'a self, source: &'a MachineDeployment) -> Reply<'a, Option<Digest>> {
-        Box::pin(async move {
-            let bootstrap = self.bootstrap_of(&self.unchanged_source(source).await?).await?;
-            Ok(bootstrap.map(|(_, template)| copies::digest(&template["spec"])))
-        })
+    /// Of the source's bootstrap template, whatever its kind.
+    pub async fn bootstrap_digest(&self, source: &MachineDeployment) -> Result<Option<Digest>, ApiError> {
+        let bootstrap = self.bootstrap_of(&self.unchanged_source(source).await?).await?;
+        Ok(bootstrap.map(|(_, template)| copies::digest(&template["spec"])))
     }
 }

@@ -3,16 +3,18 @@
 use std::{convert::Infallible, pin::pin, time::Duration};
 
 use jiff::Timestamp;
+use k8s_openapi::{
+    api::core::v1::{self as core, Event, EventSource, ObjectReference},
+    apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
+};
 use kube::core::params::{GetParams, ListParams, WatchParams};
-use serde_json::{Value, json};
+use serde::Deserialize;
 use tokio::time::{self, Instant};
 
-use super::{Api, create, decode};
+use super::{Api, collection_of, create, decode};
 use crate::{
     capi::{
-        Connection, parse,
-        resources::Resource,
-        retry,
+        Connection, parse, retry,
         watch::{GRACE, SHORTEST_WATCH, next_event},
     },
     model::{
@@ -31,16 +33,16 @@ const WATCH_SECONDS: u32 = 120;
 const LONGEST_PREFIX: usize = 200;
 
 /// The pod of which an Event says that a group is at its maximum.
-fn blocked_pod(event: &Value) -> Option<ObjectKey> {
-    let pod = &event["involvedObject"];
-    let is_blocked = event["reason"] == NO_SCALE_UP && event["message"].as_str()?.contains(AT_MAX_SIZE);
-    let key = ObjectKey::namespaced(pod["namespace"].as_str()?, pod["name"].as_str()?);
-    (is_blocked && pod["kind"] == "Pod").then_some(key)
+fn blocked_pod(event: &Event) -> Option<ObjectKey> {
+    let pod = &event.involved_object;
+    let is_blocked = event.reason.as_ref()? == NO_SCALE_UP && event.message.as_ref()?.contains(AT_MAX_SIZE);
+    let key = ObjectKey::namespaced(pod.namespace.as_ref()?, pod.name.as_ref()?);
+    (is_blocked && pod.kind.as_ref()? == "Pod").then_some(key)
 }
 
 impl Api {
     pub async fn pod(&self, key: &ObjectKey) -> Result<Pod, ApiError> {
-        let collection = Resource::PODS.collection("v1", key.namespace.as_deref());
+        let collection = collection_of::<core::Pod>(key.namespace.as_deref());
         let reply = self
             .send(Kind::Node, collection.get(&key.name, &GetParams::default())?)
             .await?;
@@ -53,9 +55,9 @@ impl Api {
         workload: &Connection,
         found: impl Fn(ObjectKey),
     ) -> Result<Infallible, ApiError> {
-        let events = Resource::CORE_EVENTS.collection("v1", None);
+        let events = collection_of::<Event>(None);
         let fields = format!("reason={NO_SCALE_UP}");
-        let visit = |event: &Value| blocked_pod(event).into_iter().for_each(&found);
+        let visit = |event: &Event| blocked_pod(event).into_iter().for_each(&found);
         let mut version = self
             .for_each(Kind::Node, &events, ListParams::default().fields(&fields), &visit)
             .await?;
@@ -64,12 +66,13 @@ impl Api {
             let mut stream = pin!(retry::while_busy(request, |request| workload.stream(request)).await?);
             let deadline = Instant::now() + Duration::from_secs(WATCH_SECONDS.into()) + GRACE;
             while let Some(change) = next_event(&mut stream, deadline).await? {
+                let Ok(event) = Event::deserialize(&change["object"]) else {
+                    continue;
+                };
                 if change["type"] != "DELETED" {
-                    visit(&change["object"]);
+                    visit(&event);
                 }
-                if let Some(seen) = change["object"]["metadata"]["resourceVersion"].as_str() {
-                    seen.clone_into(&mut version);
-                }
+                version = event.metadata.resource_version.unwrap_or(version);
             }
             time::sleep(SHORTEST_WATCH).await;
         }
@@ -79,21 +82,32 @@ impl Api {
     pub async fn tell_pod(&self, pod: &Pod, gist: &str, message: &str, at: Timestamp) -> Result<(), ApiError> {
         let ObjectKey { namespace, name } = &pod.key;
         let prefix = name[..name.floor_char_boundary(LONGEST_PREFIX)].trim_end_matches(['-', '.']);
-        let at = format!("{at:.0}");
-        let event = json!({
-            "apiVersion": "v1",
-            "kind": "Event",
-            "metadata": {"name": format!("{prefix}.{}", Digest::of(&format!("{} {gist}", pod.uid)))},
-            "involvedObject": {"apiVersion": "v1", "kind": "Pod", "namespace": namespace.as_deref(), "name": &**name, "uid": pod.uid},
-            "type": "Warning",
-            "reason": "ScaleUpBlocked",
-            "message": message,
-            "source": {"component": FIELD_MANAGER},
-            "count": 1,
-            "firstTimestamp": at,
-            "lastTimestamp": at,
-        });
-        let request = create(&Resource::CORE_EVENTS.collection("v1", namespace.as_deref()), &event)?;
+        let event = Event {
+            metadata: ObjectMeta {
+                name: Some(format!("{prefix}.{}", Digest::of(&format!("{} {gist}", pod.uid)))),
+                ..Default::default()
+            },
+            involved_object: ObjectReference {
+                api_version: Some("v1".to_owned()),
+                kind: Some("Pod".to_owned()),
+                namespace: namespace.as_deref().map(String::from),
+                name: Some(name.to_string()),
+                uid: Some(pod.uid.to_string()),
+                ..Default::default()
+            },
+            type_: Some("Warning".to_owned()),
+            reason: Some("ScaleUpBlocked".to_owned()),
+            message: Some(message.to_owned()),
+            source: Some(EventSource {
+                component: Some(FIELD_MANAGER.to_owned()),
+                host: None,
+            }),
+            count: Some(1),
+            first_timestamp: Some(Time(at)),
+            last_timestamp: Some(Time(at)),
+            ..Default::default()
+        };
+        let request = create(&collection_of::<Event>(namespace.as_deref()), &event)?;
         match self.send(Kind::Node, request).await {
             Ok(_) | Err(ApiError::Conflict(_)) => Ok(()),
             Err(error) => Err(error),

@@ -1,27 +1,37 @@
 //! Writes to the two objects of the shared namespace. Whoever writes first makes them.
 
-use serde_json::{Map, Value, json};
+use std::collections::BTreeMap;
+
+use k8s_openapi::{
+    api::{coordination::v1::Lease, core::v1::ConfigMap},
+    apimachinery::pkg::apis::meta::v1 as meta,
+};
+use serde::Serialize;
+use serde_json::{Value, json};
 
 use super::{Api, create, decode, with_write_timeout};
 use crate::{
     model::{
-        base::ids::{HostName, ObjectKey},
+        base::ids::{ClaimId, HostName, ObjectKey},
         observed::{
-            claims::{CLAIM_PREFIX, CLAIMS_LEASE, Claims},
+            claims::{CLAIM_PREFIX, CLAIMS_LEASE, Claim, Claims},
             host_states::{HOSTS_CONFIG_MAP, HostState},
             inventory::{Kind, Object},
             objects::ObjectMeta,
         },
     },
-    ports::{ApiError, ClaimsApi, ClaimsEdit, ClusterApi, Reply},
+    ports::ApiError,
 };
 
 impl Api {
-    fn shared_key(&self, name: &str) -> ObjectKey {
-        ObjectKey::namespaced(&self.shared_namespace, name)
+    fn shared(&self, name: &str) -> ObjectMeta {
+        ObjectMeta {
+            key: ObjectKey::namespaced(&self.shared_namespace, name),
+            ..ObjectMeta::default()
+        }
     }
 
-    async fn create_shared(&self, kind: Kind, object: &Value) -> Result<Object, ApiError> {
+    async fn create_shared(&self, kind: Kind, object: &impl Serialize) -> Result<Object, ApiError> {
         let request = create(&self.collection(kind, Some(&self.shared_namespace)), object)?;
         let reply = self.send(kind, with_write_timeout(request)?).await?;
         Ok(self.parser.parse(kind, &decode(&reply)?))
@@ -30,15 +40,17 @@ impl Api {
     /// It touches that one entry, so it needs no condition.
     pub async fn set_host_state(&self, host: &HostName, state: HostState) -> Result<(), ApiError> {
         let entry = (state != HostState::Open).then_some(state);
-        let data = json!({&**host: entry});
-        let meta = ObjectMeta {
-            key: self.shared_key(HOSTS_CONFIG_MAP),
-            ..ObjectMeta::default()
+        let patch = json!({"data": {&**host: entry}});
+        let new = ConfigMap {
+            metadata: named(HOSTS_CONFIG_MAP),
+            data: Some([(host.to_string(), state.to_string())].into()),
+            ..ConfigMap::default()
         };
-        let new =
-            json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": HOSTS_CONFIG_MAP}, "data": data});
         loop {
-            match self.patch(Kind::HostStates, &meta, json!({"data": data})).await {
+            match self
+                .patch(Kind::HostStates, &self.shared(HOSTS_CONFIG_MAP), patch.clone())
+                .await
+            {
                 Err(ApiError::NotFound(_)) if entry.is_none() => return Ok(()),
                 Err(ApiError::NotFound(_)) => {}
                 patched => return patched.map(drop),
@@ -50,32 +62,53 @@ impl Api {
             }
         }
     }
+
+    pub async fn read_claims(&self) -> Result<Object, ApiError> {
+        self.get(Kind::Claims, &self.shared(CLAIMS_LEASE).key).await
+    }
+
+    /// Conditional on the version of `lease`. With none, it is conditional on there being no Lease.
+    pub async fn write_claims(
+        &self,
+        lease: Option<&Claims>,
+        added: &[(ClaimId, Claim)],
+        removed: &[ClaimId],
+    ) -> Result<Object, ApiError> {
+        let added = added
+            .iter()
+            .map(|(id, claim)| (annotation(id), json!(claim).to_string()));
+        let Some(lease) = lease else {
+            let metadata = meta::ObjectMeta {
+                annotations: Some(added.collect()),
+                ..named(CLAIMS_LEASE)
+            };
+            return self.create_shared(Kind::Claims, &Lease { metadata, spec: None }).await;
+        };
+        let mut patch = removal_of(removed);
+        added.for_each(|(key, claim)| patch["metadata"]["annotations"][key] = claim.into());
+        self.patch_if_unchanged(Kind::Claims, &lease.meta, patch).await
+    }
+
+    /// It takes no room, so it needs no condition.
+    pub async fn withdraw_claims(&self, claims: &[ClaimId]) -> Result<Object, ApiError> {
+        self.patch(Kind::Claims, &self.shared(CLAIMS_LEASE), removal_of(claims))
+            .await
+    }
 }
 
-impl ClaimsApi for Api {
-    fn read_claims(&self) -> Reply<'_, Object> {
-        Box::pin(async move { self.get(Kind::Claims, &self.shared_key(CLAIMS_LEASE)).await })
+fn named(name: &str) -> meta::ObjectMeta {
+    meta::ObjectMeta {
+        name: Some(name.to_owned()),
+        ..Default::default()
     }
+}
 
-    fn write_claims<'a>(&'a self, lease: Option<&'a Claims>, edit: ClaimsEdit<'a>) -> Reply<'a, Object> {
-        // In a merge patch, null removes the annotation.
-        let removed = edit.removed.iter().map(|id| (*id, Value::Null));
-        let added = edit
-            .added
-            .iter()
-            .map(|(id, claim)| (*id, json!(claim).to_string().into()));
-        let annotations = removed
-            .chain(added)
-            .map(|(id, value)| (format!("{CLAIM_PREFIX}{id}"), value));
-        let annotations = Map::from_iter(annotations);
-        Box::pin(async move {
-            if let Some(lease) = lease {
-                let patch = json!({"metadata": {"annotations": annotations}});
-                return self.patch_if_unchanged(Kind::Claims, &lease.meta, patch).await;
-            }
-            let metadata = json!({"name": CLAIMS_LEASE, "annotations": annotations});
-            let new = json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata});
-            self.create_shared(Kind::Claims, &new).await
-        })
-    }
+fn annotation(claim: &ClaimId) -> String {
+    format!("{CLAIM_PREFIX}{claim}")
+}
+
+/// In a merge patch, null removes the annotation.
+fn removal_of(claims: &[ClaimId]) -> Value {
+    let annotations = BTreeMap::from_iter(claims.iter().map(|id| (annotation(id), Value::Null)));
+    json!({"metadata": {"annotations": annotations}})
 }

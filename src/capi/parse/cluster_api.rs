@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::{Fields, capmox, cappx, copies, selectors::label_selector, taint, tools};
+use crate::model::base::ids::Digest;
 use crate::model::base::labels::Labels;
 use crate::model::observed::{
     objects::{
@@ -13,7 +14,7 @@ use crate::model::observed::{
     },
     pool::{MachineRule, POOL_HOSTS, REVISION_LABEL},
     removals::{DELETE_MACHINE, DeleteAnnotation, NODE_WHEN_MARKED, NodeWhenMarked, PendingRemovals, REMOVING},
-    replacements::{REPLACING, Replacements},
+    replacements::{MOST_ENTRIES, REPLACING, Replacements},
 };
 
 /// Each API version has its own conditions in the first place, and the other version's in one of the others.
@@ -174,10 +175,13 @@ fn replacements(deployment: Fields<'_>) -> Replacements {
     let Some(value) = deployment.entry("metadata.annotations", REPLACING) else {
         return Replacements::default();
     };
-    Replacements::parse(value).unwrap_or_else(|| {
-        deployment.fault(format!("annotation {REPLACING} is not as we wrote it; remove it"));
-        Replacements::default()
-    })
+    let fault = match Replacements::parse(value) {
+        Some(record) if record.entries.len() <= MOST_ENTRIES => return record,
+        Some(_) => format!("has over {MOST_ENTRIES} entries, which is more than we write"),
+        None => "is not as we wrote it".to_owned(),
+    };
+    deployment.fault(format!("annotation {REPLACING} {fault}; remove it"));
+    Replacements::default()
 }
 
 fn strategy(deployment: Fields<'_>) -> Strategy {
@@ -275,6 +279,7 @@ pub fn health_check(check: Fields<'_>) -> MachineRule {
     MachineRule {
         meta: ObjectMeta::default(),
         selectors: vec![label_selector(check.at("spec.selector"))],
+        effect: effect_of(check),
     }
 }
 
@@ -285,5 +290,13 @@ pub fn drain_rule(rule: Fields<'_>) -> MachineRule {
     MachineRule {
         meta: ObjectMeta::default(),
         selectors: selectors.collect(),
+        effect: effect_of(rule),
     }
+}
+
+/// Its spec, but for the fields that choose the Machines.
+fn effect_of(rule: Fields<'_>) -> Digest {
+    let mut spec = rule.at("spec").value().clone();
+    copies::remove(&mut spec, &["selector", "machines"]);
+    copies::digest(&spec)
 }

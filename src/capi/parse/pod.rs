@@ -1,47 +1,50 @@
 //! A pod, as far as it decides which Nodes can take it.
 
-use std::{cell::OnceCell, collections::BTreeMap};
+use std::collections::BTreeMap;
 
-use serde_json::Value;
+use k8s_openapi::{
+    api::core::v1::{self as core, Container, PodSpec, ResourceRequirements},
+    apimachinery::pkg::api::resource::Quantity,
+};
+use kube::ResourceExt;
 
-use crate::{
-    capi::{fields::Fields, interner::Interner},
-    model::{
-        base::{ids::ObjectKey, units::parse_milli},
-        observed::pod::{Pod, Toleration},
-    },
+use crate::model::{
+    base::{ids::ObjectKey, units::parse_milli},
+    observed::pod::{Pod, Toleration},
 };
 
 type Requests = BTreeMap<String, u128>;
 
-pub fn pod(value: &Value) -> Pod {
-    let fault = OnceCell::new();
-    let names = Interner::default();
-    let pod = Fields::new(value, None, &names, &fault);
-    let spec = pod.at("spec");
+pub fn pod(pod: &core::Pod) -> Pod {
+    let spec = pod.spec.clone().unwrap_or_default();
     Pod {
-        key: ObjectKey::namespaced(&pod.text("metadata.namespace"), &pod.text("metadata.name")),
-        uid: pod.text("metadata.uid").as_str().into(),
-        node: spec.string("nodeName"),
-        requests: requests(spec),
-        node_selector: spec.map("nodeSelector"),
-        tolerations: spec.items("tolerations").map(toleration).collect(),
-        other_demands: other_demands(spec),
+        key: ObjectKey::namespaced(&pod.namespace().unwrap_or_default(), &pod.name_any()),
+        uid: pod.uid().unwrap_or_default().as_str().into(),
+        requests: requests(&spec),
+        other_demands: other_demands(&spec),
+        node: spec.node_name,
+        node_selector: spec.node_selector.unwrap_or_default(),
+        tolerations: spec.tolerations.into_iter().flatten().map(toleration).collect(),
     }
 }
 
-fn toleration(toleration: Fields<'_>) -> Toleration {
-    let compares_values = matches!(toleration.str("operator"), None | Some("Equal"));
+/// An empty key or effect stands for any.
+fn toleration(toleration: core::Toleration) -> Toleration {
+    let compares_values = matches!(toleration.operator.as_deref(), None | Some("" | "Equal"));
     Toleration {
-        key: toleration.string("key"),
-        value: compares_values.then(|| toleration.text("value")),
-        effect: toleration.string("effect"),
+        key: toleration.key.filter(|key| !key.is_empty()),
+        value: compares_values.then(|| toleration.value.unwrap_or_default()),
+        effect: toleration.effect.filter(|effect| !effect.is_empty()),
     }
 }
 
-fn amounts(parent: Fields<'_>, path: &str) -> Requests {
-    let amount = |(resource, quantity): (&str, &str)| Some((resource.to_owned(), parse_milli(quantity)?));
-    parent.pairs(path).filter_map(amount).collect()
+fn amounts(quantities: Option<&BTreeMap<String, Quantity>>) -> Requests {
+    let amount = |(resource, quantity): (&String, &Quantity)| Some((resource.clone(), parse_milli(&quantity.0)?));
+    quantities.into_iter().flatten().filter_map(amount).collect()
+}
+
+fn requested(resources: Option<&ResourceRequirements>) -> Requests {
+    amounts(resources.and_then(|resources| resources.requests.as_ref()))
 }
 
 fn combine(mut into: Requests, other: Requests, operation: fn(u128, u128) -> u128) -> Requests {
@@ -53,45 +56,52 @@ fn combine(mut into: Requests, other: Requests, operation: fn(u128, u128) -> u12
 }
 
 /// An init container runs alone, but for the sidecars before it. Sidecars go on beside the containers.
-fn requests(spec: Fields<'_>) -> Requests {
-    let plus =
-        |sum, container: Fields<'_>| combine(sum, amounts(container, "resources.requests"), u128::saturating_add);
+fn requests(spec: &PodSpec) -> Requests {
+    let plus = |sum, container: &Container| combine(sum, requested(container.resources.as_ref()), u128::saturating_add);
     let mut sidecars = Requests::new();
     let mut while_starting = Requests::new();
-    for container in spec.items("initContainers") {
+    for container in spec.init_containers.iter().flatten() {
         let together = plus(sidecars.clone(), container);
-        if container.str("restartPolicy") == Some("Always") {
+        if container.restart_policy.as_deref() == Some("Always") {
             sidecars.clone_from(&together);
         }
         while_starting = combine(while_starting, together, u128::max);
     }
-    let while_running = spec.items("containers").fold(sidecars, plus);
+    let while_running = spec.containers.iter().fold(sidecars, plus);
     let mut requests = combine(while_running, while_starting, u128::max);
     // The pod's own requests take the place of its containers'.
-    requests.extend(amounts(spec, "resources.requests"));
-    combine(requests, amounts(spec, "overhead"), u128::saturating_add)
+    requests.extend(requested(spec.resources.as_ref()));
+    combine(requests, amounts(spec.overhead.as_ref()), u128::saturating_add)
 }
 
-fn other_demands(spec: Fields<'_>) -> Vec<&'static str> {
-    let requires = |kind: &str| {
-        spec.has(&format!(
-            "affinity.{kind}.requiredDuringSchedulingIgnoredDuringExecution"
-        ))
-    };
-    let mut constraints = spec.items("topologySpreadConstraints");
-    let mut ports = spec.items("containers").flat_map(|container| container.items("ports"));
-    let is_claimed = |volume: Fields<'_>| volume.has("persistentVolumeClaim") || volume.has("ephemeral");
+fn other_demands(spec: &PodSpec) -> Vec<&'static str> {
+    let affinity = spec.affinity.clone().unwrap_or_default();
+    let of_nodes = affinity
+        .node_affinity
+        .and_then(|all| all.required_during_scheduling_ignored_during_execution);
+    let to_pods = affinity
+        .pod_affinity
+        .and_then(|all| all.required_during_scheduling_ignored_during_execution);
+    let from_pods = affinity
+        .pod_anti_affinity
+        .and_then(|all| all.required_during_scheduling_ignored_during_execution);
+    let mut constraints = spec.topology_spread_constraints.iter().flatten();
+    let mut ports = spec
+        .containers
+        .iter()
+        .flat_map(|container| container.ports.iter().flatten());
+    let is_claimed = |volume: &core::Volume| volume.persistent_volume_claim.is_some() || volume.ephemeral.is_some();
     let demands = [
-        ("node affinity", requires("nodeAffinity")),
-        ("pod affinity", requires("podAffinity") || requires("podAntiAffinity")),
+        ("node affinity", of_nodes.is_some()),
+        ("pod affinity", to_pods.is_some() || from_pods.is_some()),
         (
             "topology spread",
-            constraints.any(|constraint| constraint.str("whenUnsatisfiable") == Some("DoNotSchedule")),
+            constraints.any(|constraint| constraint.when_unsatisfiable == "DoNotSchedule"),
         ),
-        ("volumes", spec.items("volumes").any(is_claimed)),
-        ("host ports", ports.any(|port| port.has("hostPort"))),
-        ("resource claims", spec.has("resourceClaims")),
-        ("scheduling gates", spec.has("schedulingGates")),
+        ("volumes", spec.volumes.iter().flatten().any(is_claimed)),
+        ("host ports", ports.any(|port| port.host_port.is_some())),
+        ("resource claims", spec.resource_claims.is_some()),
+        ("scheduling gates", spec.scheduling_gates.is_some()),
     ];
     demands
         .into_iter()
@@ -143,7 +153,8 @@ mod tests {
                 3000,
             ),
         ] {
-            assert_eq!(pod(&json!({"spec": spec})).requests["cpu"], millicpus, "{case}");
+            let found = serde_json::from_value(json!({"spec": spec})).unwrap();
+            assert_eq!(pod(&found).requests["cpu"], millicpus, "{case}");
         }
     }
 }

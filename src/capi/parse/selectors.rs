@@ -2,6 +2,7 @@
 
 use std::cell::OnceCell;
 
+use k8s_openapi::api::core::v1::NodeSelector;
 use serde_json::Value;
 
 use crate::{
@@ -14,42 +15,53 @@ pub fn of_deployment(deployment: &Value) -> Selector {
 }
 
 pub fn label_selector(selector: Fields<'_>) -> Selector {
-    let mut requirements = equalities(selector.at("matchLabels"));
-    requirements.extend(selector.items("matchExpressions").filter_map(requirement));
-    Selector(requirements)
-}
-
-/// Of a `NodeSelector`. A Node must match one of them.
-pub fn node_terms(selector: Fields<'_>) -> Vec<Selector> {
-    let term = |term: Fields<'_>| {
-        let expressions = term.items("matchExpressions").chain(term.items("matchFields"));
-        Selector(expressions.filter_map(requirement).collect())
+    let expression = |expression: Fields<'_>| {
+        let values = expression.items("values").map(|value| value.text("")).collect();
+        requirement(expression.str("key")?, expression.str("operator")?, values)
     };
-    selector.items("nodeSelectorTerms").map(term).collect()
+    let equalities = selector.pairs("matchLabels").map(|(key, value)| equality(key, value));
+    Selector(
+        equalities
+            .chain(selector.items("matchExpressions").filter_map(expression))
+            .collect(),
+    )
 }
 
-/// Of a map from keys to values.
-pub fn equalities(labels: Fields<'_>) -> Vec<Requirement> {
-    let equality = |(key, value): (&str, &str)| Requirement {
+/// A Node must match one of them.
+pub fn node_terms(selector: Option<&NodeSelector>) -> Vec<Selector> {
+    let terms = selector
+        .iter()
+        .flat_map(|selector| &selector.node_selector_terms)
+        .map(|term| {
+            let expressions = term.match_expressions.iter().chain(&term.match_fields).flatten();
+            let requirements = expressions.filter_map(|expression| {
+                let values = expression.values.clone().unwrap_or_default();
+                requirement(&expression.key, &expression.operator, values)
+            });
+            Selector(requirements.collect())
+        });
+    terms.collect()
+}
+
+pub fn equality(key: &str, value: &str) -> Requirement {
+    Requirement {
         key: key.to_owned(),
         values: Some(vec![value.to_owned()]),
         negated: false,
-    };
-    labels.pairs("").map(equality).collect()
+    }
 }
 
 /// `Gt` and `Lt` name no Node and no host, and are left out.
-fn requirement(expression: Fields<'_>) -> Option<Requirement> {
-    let values = || Some(expression.items("values").map(|value| value.text("")).collect());
-    let (values, negated) = match expression.str("operator")? {
-        "In" => (values(), false),
-        "NotIn" => (values(), true),
+fn requirement(key: &str, operator: &str, values: Vec<String>) -> Option<Requirement> {
+    let (values, negated) = match operator {
+        "In" => (Some(values), false),
+        "NotIn" => (Some(values), true),
         "Exists" => (None, false),
         "DoesNotExist" => (None, true),
         _ => return None,
     };
     Some(Requirement {
-        key: expression.string("key")?,
+        key: key.to_owned(),
         values,
         negated,
     })

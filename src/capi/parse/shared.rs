@@ -1,31 +1,31 @@
 //! The two objects of the shared namespace.
 
-use crate::{
-    capi::fields::Fields,
-    model::observed::{
-        claims::{CLAIM_PREFIX, Claims, SeenClaim},
-        host_states::HostStates,
-    },
+use k8s_openapi::api::{coordination::v1::Lease, core::v1::ConfigMap};
+use kube::ResourceExt;
+
+use crate::model::observed::{
+    claims::{CLAIM_PREFIX, Claim, Claims, SeenClaim},
+    host_states::HostStates,
 };
 
-pub fn host_states(config_map: Fields<'_>) -> HostStates {
-    let entries = config_map.pairs("data");
+pub fn host_states(config_map: ConfigMap) -> HostStates {
+    let entries = config_map.data.into_iter().flatten();
     HostStates {
-        entries: entries.map(|(host, state)| (host.into(), state.to_owned())).collect(),
+        entries: entries.map(|(host, state)| (host.as_str().into(), state)).collect(),
         ..HostStates::default()
     }
 }
 
-pub fn claims(lease: Fields<'_>) -> Claims {
-    let entry = |(key, value): (&str, &str)| {
+pub fn claims(lease: &Lease) -> Claims {
+    let entry = |(key, value): (&String, &String)| {
         let seen = SeenClaim {
-            claim: serde_json::from_str(value).ok(),
+            claim: Claim::parse(value),
             ..SeenClaim::default()
         };
         Some((key.strip_prefix(CLAIM_PREFIX)?.into(), seen))
     };
     Claims {
-        entries: lease.pairs("metadata.annotations").filter_map(entry).collect(),
+        entries: lease.annotations().iter().filter_map(entry).collect(),
         ..Claims::default()
     }
 }

@@ -1,42 +1,42 @@
 //! Pods and volumes, as far as they speak against removing a Node.
 
-use std::cell::OnceCell;
-
-use serde_json::Value;
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim, Pod, PodSpec};
+use kube::ResourceExt;
 
 use super::selectors;
-use crate::{
-    capi::{fields::Fields, interner::Interner},
-    model::{
-        base::{ids::ObjectKey, selector::Selector},
-        observed::{
-            moves::SurveyedPod,
-            objects::ObjectMeta,
-            volumes::{Volume, VolumeClaim},
-        },
+use crate::model::{
+    base::{ids::ObjectKey, selector::Selector},
+    observed::{
+        moves::SurveyedPod,
+        objects::ObjectMeta,
+        volumes::{Volume, VolumeClaim},
     },
 };
 
 const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
 
 /// `None` if it asks for nothing, has finished, or belongs to its Node and so is not moved.
-pub fn pod(value: &Value) -> Option<SurveyedPod> {
-    let fault = OnceCell::new();
-    let names = Interner::default();
-    let pod = Fields::new(value, None, &names, &fault);
-    let has_finished = matches!(pod.str("status.phase"), Some("Succeeded" | "Failed"));
-    let mut owners = pod.items("metadata.ownerReferences");
-    if has_finished || owners.any(|owner| matches!(owner.str("kind"), Some("DaemonSet" | "Node"))) {
+pub fn pod(pod: &Pod) -> Option<SurveyedPod> {
+    let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
+    let has_finished = matches!(phase, Some("Succeeded" | "Failed"));
+    let mut owners = pod.owner_references().iter();
+    if has_finished || owners.any(|owner| matches!(owner.kind.as_str(), "DaemonSet" | "Node")) {
         return None;
     }
-    let key = ObjectKey::namespaced(pod.str("metadata.namespace")?, pod.str("metadata.name")?);
-    let claims = pod
-        .items("spec.volumes")
-        .filter_map(|volume| volume.str("persistentVolumeClaim.claimName"));
+    let key = ObjectKey::namespaced(pod.metadata.namespace.as_ref()?, pod.metadata.name.as_ref()?);
+    let spec = pod.spec.as_ref()?;
+    let claims = spec
+        .volumes
+        .iter()
+        .flatten()
+        .filter_map(|volume| volume.persistent_volume_claim.as_ref());
     let surveyed = SurveyedPod {
-        is_unevictable: pod.entry("metadata.annotations", SAFE_TO_EVICT) == Some("false"),
-        claims: claims.map(|claim| key.sibling(claim)).collect(),
-        affinity: affinity(pod.at("spec")),
+        is_unevictable: pod
+            .annotations()
+            .get(SAFE_TO_EVICT)
+            .is_some_and(|value| value == "false"),
+        claims: claims.map(|claim| key.sibling(&claim.claim_name)).collect(),
+        affinity: affinity(spec),
         key,
     };
     let asks_for_something = surveyed.is_unevictable || !surveyed.claims.is_empty() || !surveyed.affinity.is_empty();
@@ -44,9 +44,14 @@ pub fn pod(value: &Value) -> Option<SurveyedPod> {
 }
 
 /// The node selector has to hold as well as one of the terms, so it goes into each.
-fn affinity(spec: Fields<'_>) -> Vec<Selector> {
-    let by_selector = selectors::equalities(spec.at("nodeSelector"));
-    let required = spec.at("affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution");
+fn affinity(spec: &PodSpec) -> Vec<Selector> {
+    let labels = spec.node_selector.iter().flatten();
+    let by_selector = Vec::from_iter(labels.map(|(key, value)| selectors::equality(key, value)));
+    let affinity = spec
+        .affinity
+        .as_ref()
+        .and_then(|affinity| affinity.node_affinity.as_ref());
+    let required = affinity.and_then(|affinity| affinity.required_during_scheduling_ignored_during_execution.as_ref());
     let mut terms = selectors::node_terms(required);
     if terms.is_empty() && !by_selector.is_empty() {
         terms.push(Selector::default());
@@ -55,28 +60,29 @@ fn affinity(spec: Fields<'_>) -> Vec<Selector> {
     terms
 }
 
-pub fn volume(volume: Fields<'_>) -> Volume {
-    let spec = volume.at("spec");
-    let claim = spec.str("claimRef.namespace").zip(spec.str("claimRef.name"));
-    let has_lost_its_claim = matches!(volume.str("status.phase"), Some("Released" | "Failed"));
-    let is_retained = has_lost_its_claim && spec.str("persistentVolumeReclaimPolicy") == Some("Retain");
+pub fn volume(volume: PersistentVolume) -> Volume {
+    let spec = volume.spec.unwrap_or_default();
+    let claim = spec
+        .claim_ref
+        .and_then(|claim| Some(ObjectKey::namespaced(&claim.namespace?, &claim.name?)));
+    let phase = volume.status.and_then(|status| status.phase);
+    let has_lost_its_claim = matches!(phase.as_deref(), Some("Released" | "Failed"));
+    let is_retained = has_lost_its_claim && spec.persistent_volume_reclaim_policy.as_deref() == Some("Retain");
     let holds_data = !has_lost_its_claim || is_retained;
     Volume {
         meta: ObjectMeta::default(),
-        claim: claim
-            .filter(|_| holds_data)
-            .map(|(namespace, name)| ObjectKey::namespaced(namespace, name)),
+        claim: claim.filter(|_| holds_data),
         is_retained,
-        is_a_path: spec.has("local") || spec.has("hostPath"),
-        affinity: selectors::node_terms(spec.at("nodeAffinity.required")),
+        is_a_path: spec.local.is_some() || spec.host_path.is_some(),
+        affinity: selectors::node_terms(spec.node_affinity.and_then(|affinity| affinity.required).as_ref()),
     }
 }
 
-pub fn volume_claim(claim: Fields<'_>) -> VolumeClaim {
-    let mut owners = claim.items("metadata.ownerReferences");
+pub fn volume_claim(claim: &PersistentVolumeClaim) -> VolumeClaim {
+    let mut owners = claim.owner_references().iter();
     VolumeClaim {
         meta: ObjectMeta::default(),
-        is_ephemeral: owners.any(|owner| owner.flag("controller") && owner.str("kind") == Some("Pod")),
+        is_ephemeral: owners.any(|owner| owner.controller == Some(true) && owner.kind == "Pod"),
     }
 }
 
@@ -97,7 +103,8 @@ mod tests {
         ] {
             let metadata = json!({"namespace": "shop", "name": "db", "ownerReferences": [{"kind": owner}]});
             let spec = json!({"nodeSelector": {"disk": "ssd"}});
-            let counts = pod(&json!({"metadata": metadata, "spec": spec, "status": {"phase": phase}})).is_some();
+            let found = json!({"metadata": metadata, "spec": spec, "status": {"phase": phase}});
+            let counts = pod(&serde_json::from_value(found).unwrap()).is_some();
             assert_eq!(counts, expected, "{owner} {phase}");
         }
     }

@@ -16,7 +16,7 @@ pub fn check(findings: &mut Findings, snapshot: &Snapshot, report: &Report) {
         let planned = Vec::from_iter(pool.hosts.iter().filter(|host| host.planned).map(|host| &*host.name));
         if !planned.is_empty() {
             let message = format!("pool {name} has no group yet on {}", planned.join(", "));
-            let fix = "The provider makes them at cluster-autoscaler's next scan, if the chart's pools.enabled is set.";
+            let fix = "The provider makes them while cluster-autoscaler runs, if the chart's pools.enabled is set.";
             findings.add(Level::Warning, "pool", message, fix);
         }
         if let Some(upgrade) = &pool.upgrade {

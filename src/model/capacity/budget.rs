@@ -87,7 +87,8 @@ pub struct CandidateHost {
 #[derive(Clone, Debug, Default)]
 pub struct Demand {
     pub hosts: Vec<CandidateHost>,
-    /// Whether the provider takes the host with the fewest workers, as CAPMOX does. Otherwise we cannot foresee it.
+    /// Whether the provider takes the host with the fewest workers, as CAPMOX does, and we know which that will be.
+    /// Otherwise we cannot foresee its choice.
     pub spreads_evenly: bool,
 }
 
@@ -95,6 +96,33 @@ impl Demand {
     /// The position among its hosts of the one that the provider would pick for the next VM.
     pub fn next_host(&self) -> Option<usize> {
         Replay::new(self).next_host(&Spent::default())
+    }
+
+    /// Whether one of its hosts lacks something of its own that the provider does not look at.
+    pub fn has_a_full_host(&self) -> bool {
+        let is_everywhere = |key: &BudgetKey| {
+            let has_it = |host: &CandidateHost| host.uses.iter().any(|used| used.budget.key == *key);
+            self.hosts.iter().all(has_it)
+        };
+        let mut budgets = self.hosts.iter().flat_map(|host| &host.uses).map(|used| &used.budget);
+        budgets.any(|budget| budget.fits() == 0 && !budget.affects_placement && !is_everywhere(&budget.key))
+    }
+
+    /// What that next VM would use.
+    pub fn next_vm(&self) -> Option<&CandidateHost> {
+        self.hosts.get(self.next_host()?)
+    }
+
+    /// Takes out what a VM of any group uses. Returns the limits that this touches.
+    pub fn spend(&mut self, taken: &CandidateHost) -> Vec<LimitName> {
+        let mut touched = Vec::new();
+        for ours in self.hosts.iter_mut().flat_map(|host| &mut host.uses) {
+            if let Some(theirs) = taken.uses.iter().find(|theirs| theirs.budget.key == ours.budget.key) {
+                ours.budget.left = ours.budget.left.saturating_sub(theirs.budget.cost);
+                touched.push(ours.limit);
+            }
+        }
+        touched
     }
 
     /// How many VMs the provider would place before it runs into `limit`.

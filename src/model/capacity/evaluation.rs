@@ -78,7 +78,8 @@ pub fn evaluate(context: Option<&Context<'_>>, given: Vec<(LimitName, Check)>, i
             });
             findings.extend(on_host);
         }
-        demand.spreads_evenly = context.admission.spreads_evenly();
+        let is_order_open = context.ledger.is_order_open(context.group, &context.placement.hosts);
+        demand.spreads_evenly = context.admission.spreads_evenly() && !is_order_open;
     }
 
     findings.sort_by_key(|finding| finding.limit.precedence());

@@ -93,6 +93,8 @@ pub struct HostCharges {
     pub releasing: Option<u32>,
     /// How many of this cluster's workers the provider has placed here, or is about to. CAPMOX spreads new ones by this count.
     pub placed: u32,
+    /// The groups whose workers have no host yet, and may come here. `None` stands for a Machine in no group.
+    pub unplaced: BTreeSet<Option<ObjectKey>>,
     /// The VMIDs of the guests here that are this cluster's workers, or for a command about every cluster anybody's.
     pub workers: HashSet<u32>,
     /// By cluster, other than ours: how many of its VMs are on their way here, or may be.

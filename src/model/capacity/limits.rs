@@ -15,7 +15,10 @@ mod template;
 
 use super::{check::Check, ledger::Ledger};
 use crate::model::{
-    base::{ids::HostName, limit_name::LimitName},
+    base::{
+        ids::{HostName, ObjectKey},
+        limit_name::LimitName,
+    },
     observed::{admission::AdmissionRule, pve::HostUsage, world::World},
     resolve::placement::Placement,
 };
@@ -61,6 +64,7 @@ pub struct Context<'a> {
     pub world: &'a World,
     pub ledger: &'a Ledger,
     pub admission: AdmissionRule,
+    pub group: &'a ObjectKey,
     pub placement: &'a Placement<'a>,
 }
 

@@ -180,6 +180,7 @@ impl NodeGroup {
             world,
             ledger,
             admission,
+            group: &deployment.meta.key,
             placement,
         });
         let Evaluation { limits, demand } = evaluate(context.as_ref(), own_checks, &settings.ignored);

@@ -39,6 +39,7 @@ pub struct Membership {
     pub host: Option<HostName>,
     /// The pool's source or its annotation is gone.
     pub has_ended: bool,
+    pub is_pool_over_its_maximum: bool,
     /// What it adds to the pool's size.
     pub size: u32,
 }
@@ -113,6 +114,7 @@ pub fn terms<'a>(
                 role: member.role,
                 host: member.host.clone(),
                 has_ended: pool.has_ended(),
+                is_pool_over_its_maximum: settings.is_some_and(|settings| total > settings.max),
                 size: *size,
             },
             is_pinned,

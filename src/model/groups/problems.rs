@@ -14,12 +14,15 @@ use super::{
     verdict::drain::{Draining, NO_CONTROL_PLANE, TO_BE_DRAINED},
 };
 use crate::model::{
+    base::shell::quoted,
     base::units::age,
     observed::{
         annotations::{FIELD_MANAGER, GroupSettings, Options},
+        claims::{CLAIM_PREFIX, CLAIMS_LEASE, LONGEST_CLAIM_BYTES, MOST_HOSTS_CLAIMED},
         host_states::{HOSTS_CONFIG_MAP, HostState},
         inventory::{Kind, RESET_MEMORY},
         neighbours::NeighbourSight,
+        notes::Duty,
         objects::MachineDeployment,
         world::World,
     },
@@ -47,6 +50,8 @@ pub enum ProblemCode {
     HostGroupEdited,
     HostStateUnreadable,
     KeepingFailed,
+    WriteFailed,
+    ClaimUnreadable,
     MachineFailed,
     NeighboursHidden,
     NeverJoined,
@@ -83,6 +88,7 @@ impl ProblemCode {
             Self::ApiUnreachable
             | Self::AutoscalerHalted
             | Self::KeepingFailed
+            | Self::WriteFailed
             | Self::MachineFailed
             | Self::NoDrain
             | Self::WrongOwner
@@ -114,6 +120,7 @@ impl ProblemCode {
             | Self::ReplicasContested
             | Self::AnnotationsByHand
             | Self::OrphanedNode
+            | Self::ClaimUnreadable
             | Self::OrphanedVm
             | Self::PoolAdoptable
             | Self::VolumesHidden
@@ -244,7 +251,7 @@ pub fn of_removals(world: &World, draining: Draining) -> Vec<Problem> {
             "Grant list and watch on persistentvolumes and persistentvolumeclaims in the workload cluster, as the chart does.",
         ));
     }
-    if let Some(error) = &world.keeping_error {
+    if let Some(error) = world.notes.failures.get(&Duty::KeepingNodes) {
         problems.push(Problem::new(
             ProblemCode::KeepingFailed,
             format!("cluster-autoscaler may evict pods from a Node that cannot be removed, as it cannot be annotated: {error}"),
@@ -252,6 +259,42 @@ pub fn of_removals(world: &World, draining: Draining) -> Vec<Problem> {
         ));
     }
     problems
+}
+
+/// The failures that have no problem of their own.
+pub fn of_chores(world: &World) -> impl Iterator<Item = Problem> {
+    world.notes.failures.iter().filter_map(|(duty, error)| {
+        let what = match duty {
+            Duty::KeepingNodes | Duty::HostGroups(_) | Duty::Surveying => return None,
+            Duty::TouchingMachines => "the Machine of a migrated VM cannot be annotated".to_owned(),
+            Duty::Tidying => "earlier removals cannot be finished".to_owned(),
+            Duty::WithdrawingClaims => "our expired claims cannot be taken off the Lease".to_owned(),
+            Duty::DrainNotices => "the notices of a drain cannot be written".to_owned(),
+            Duty::Replacing(Some(pool)) => format!("the workers of pool {pool} cannot be replaced"),
+            Duty::Replacing(None) => "workers cannot be moved".to_owned(),
+        };
+        let fix =
+            "We keep trying. If a webhook, a policy or RBAC refuses the write, let it through for our service account.";
+        Some(Problem::new(ProblemCode::WriteFailed, format!("{what}: {error}"), fix))
+    })
+}
+
+/// The first that we do not charge.
+pub fn of_claims(world: &World) -> Option<Problem> {
+    let (id, _) = world.seen_claims().find(|(_, entry)| entry.claim.is_none())?;
+    let annotation = format!("{CLAIM_PREFIX}{id}");
+    Some(Problem::new(
+        ProblemCode::ClaimUnreadable,
+        format!(
+            "annotation {annotation} of Lease {CLAIMS_LEASE} is ignored, as it is no claim of at most \
+             {LONGEST_CLAIM_BYTES} bytes and {MOST_HOSTS_CLAIMED} hosts"
+        ),
+        format!(
+            "kubectl -n {} annotate lease {CLAIMS_LEASE} {}",
+            quoted(&world.policy.shared_namespace),
+            quoted(&format!("{annotation}-"))
+        ),
+    ))
 }
 
 /// The first fault in the ConfigMap.

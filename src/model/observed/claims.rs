@@ -29,6 +29,10 @@ pub const CLAIM_PREFIX: &str = "claims.pve-autoscaler/";
 /// By then its patch has landed or been given up, since no write takes half as long.
 pub const CLAIM_LIFETIME: Duration = Duration::from_secs(60);
 
+/// Every provider replays each claim in each snapshot. No PVE cluster has as many hosts.
+pub const MOST_HOSTS_CLAIMED: usize = 256;
+pub const LONGEST_CLAIM_BYTES: usize = 16 << 10;
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Claims {
     pub meta: ObjectMeta,
@@ -37,9 +41,9 @@ pub struct Claims {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SeenClaim {
-    /// `None` if it cannot be read.
+    /// `None` if it cannot be read, or is over a limit.
     pub claim: Option<Claim>,
-    /// By our own clock, since the claimant's may be wrong.
+    /// By our own clock. It ends a claim that has no time, or one in the future.
     pub first_seen: Timestamp,
 }
 
@@ -53,6 +57,8 @@ pub struct Claim {
     pub uid: Uid,
     /// The MachineDeployment's, once the patch has landed.
     pub generation: i64,
+    /// By the management cluster's clock.
+    pub at: Option<Timestamp>,
     pub count: u32,
     /// Each VM goes to one of these.
     pub hosts: Vec<HostName>,
@@ -70,6 +76,10 @@ pub struct Claim {
 }
 
 impl Claim {
+    pub fn parse(text: &str) -> Option<Self> {
+        let claim: Self = serde_json::from_str(Some(text).filter(|text| text.len() <= LONGEST_CLAIM_BYTES)?).ok()?;
+        (claim.hosts.len() <= MOST_HOSTS_CLAIMED).then_some(claim)
+    }
     pub fn key_of(&self, name: &str) -> ObjectKey {
         ObjectKey::namespaced(&self.namespace, name)
     }
@@ -102,33 +112,37 @@ impl Claims {
             entry.first_seen = known.map_or(now, |known| known.first_seen);
         }
     }
-
-    /// Whoever writes next takes these out. That our own cache shows a claim's patch is not enough for it, since
-    /// another provider's may lag.
-    pub fn expired(&self, now: Timestamp) -> impl Iterator<Item = &ClaimId> {
-        let expired = self.entries.iter().filter(move |(_, entry)| entry.is_expired(now));
-        expired.map(|(id, _)| id)
-    }
-}
-
-impl SeenClaim {
-    fn is_expired(&self, now: Timestamp) -> bool {
-        age(now, self.first_seen) >= CLAIM_LIFETIME
-    }
 }
 
 impl World {
+    /// Whoever writes next takes these out. That our own cache shows a claim's patch is not enough for it, since
+    /// another provider's may lag.
+    pub fn expired_claims(&self) -> impl Iterator<Item = &ClaimId> {
+        self.seen_claims()
+            .filter(|(_, entry)| self.has_expired(entry))
+            .map(|(id, _)| id)
+    }
+
+    pub fn seen_claims(&self) -> impl Iterator<Item = (&ClaimId, &SeenClaim)> {
+        self.inventory.claims.values().flat_map(|lease| &lease.entries)
+    }
+
+    fn has_expired(&self, entry: &SeenClaim) -> bool {
+        let written = entry.claim.as_ref().and_then(|claim| claim.at);
+        let by_its_own_time = written.map(|at| self.api_clocks.management.age(self.now, at));
+        age(self.now, entry.first_seen).max(by_its_own_time.unwrap_or_default()) >= CLAIM_LIFETIME
+    }
     /// Without the right to the Lease, increases are made without a claim.
     pub fn uses_claims(&self) -> bool {
         self.inventory.synced.contains(&Kind::Claims) && !self.inventory.is_closed_to_us(Kind::Claims)
     }
 
     /// Other providers' claims whose patch may land, or has landed without our seeing it. Our own increases are
-    /// in [`Self::unconfirmed_replicas`].
+    /// in [`Self::claimed_replicas`].
     pub fn open_claims(&self) -> impl Iterator<Item = &Claim> {
-        let entries = self.inventory.claims.values().flat_map(|lease| &lease.entries);
-        let open = entries
-            .filter(|(id, entry)| !id.is_by(&self.claimant) && !entry.is_expired(self.now))
+        let open = self
+            .seen_claims()
+            .filter(|(id, entry)| !id.is_by(&self.claimant) && !self.has_expired(entry))
             .filter_map(|(_, entry)| entry.claim.as_ref())
             .filter(|claim| !self.shows_outcome_of(claim));
 

@@ -84,11 +84,6 @@ macro_rules! kinds {
                 $(self.$table.add_all(&other.$table);)+
             }
 
-            /// If so, the two hold the same objects.
-            pub fn shares_tables_with(&self, other: &Self) -> bool {
-                $(self.$table.is_shared_with(&other.$table))&&+
-            }
-
             /// Drops the objects that `keep` rejects.
             pub fn retain(&mut self, kind: Kind, mut keep: impl FnMut(&ObjectMeta) -> bool) {
                 match kind { $(Kind::$kind => self.$table.retain(|_, object| keep(&object.meta)),)+ }

@@ -1,6 +1,5 @@
 //! The annotations and labels that make a pool. Released formats: they must go on being read.
 
-use jiff::Timestamp;
 use regex_lite::Regex;
 
 use super::{
@@ -195,13 +194,6 @@ pub struct MachineRule {
     pub meta: ObjectMeta,
     /// It applies to a Machine that any of these matches.
     pub selectors: Vec<Selector>,
-}
-
-/// What was learned in keeping a pool, which no watch shows.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct PoolNotes {
-    /// Why the last try to write its host groups failed.
-    pub write_error: Option<String>,
-    /// The digest of a bootstrap template whose kind we do not watch, and when it was read.
-    pub bootstrap: Option<(Digest, Timestamp)>,
+    /// Of what it does to those Machines.
+    pub effect: Digest,
 }

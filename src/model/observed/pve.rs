@@ -3,7 +3,6 @@
 mod cluster;
 mod devices;
 mod host;
-mod pace;
 mod reading;
 mod storage;
 mod vm_config;
@@ -16,7 +15,7 @@ use std::{
 
 use jiff::Timestamp;
 
-pub use self::{cluster::*, devices::*, host::*, pace::*, reading::*, storage::*, vm_config::*, vm_state::*};
+pub use self::{cluster::*, devices::*, host::*, reading::*, storage::*, vm_config::*, vm_state::*};
 use super::privileges::Privileges;
 use crate::model::base::ids::{HostName, TemplateId};
 
@@ -176,5 +175,4 @@ pub struct PollTargets {
     pub device_hosts: BTreeSet<HostName>,
     /// Those that may be about to go.
     pub vms: BTreeSet<VmLocation>,
-    pub pace: Pace,
 }

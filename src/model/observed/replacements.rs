@@ -10,6 +10,9 @@ use crate::model::base::ids::Uid;
 /// On the MachineDeployment that gets the new Machines, as JSON. It is written in the same patch as `replicas`.
 pub const REPLACING: &str = "pve-autoscaler/replacing";
 
+/// In one record. Each entry is planned in each snapshot, with a copy of the whole record.
+pub const MOST_ENTRIES: usize = 64;
+
 /// It doubles with each failure in a row.
 const FIRST_BACKOFF: Duration = Duration::from_secs(300);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(3600);

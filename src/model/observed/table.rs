@@ -26,11 +26,6 @@ impl<T> Table<T> {
         is_news
     }
 
-    /// Whether one is a copy of the other, and neither has been written to since.
-    pub fn is_shared_with(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
-    }
-
     pub fn add_all(&mut self, other: &Self) {
         if !other.is_empty() {
             self.append(&mut BTreeMap::clone(other));
@@ -92,10 +87,10 @@ mod tests {
 
         assert!(!table.put(key.clone(), Arc::new(1)));
         table.add_all(&Table::default());
-        assert!(table.is_shared_with(&copy));
+        assert!(Arc::ptr_eq(&table.0, &copy.0));
 
         assert!(table.put(key.clone(), Arc::new(2)));
-        assert!(!table.is_shared_with(&copy));
+        assert!(!Arc::ptr_eq(&table.0, &copy.0));
         assert_eq!((*table[&key], *copy[&key]), (2, 1));
     }
 }

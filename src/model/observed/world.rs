@@ -1,6 +1,6 @@
 //! Everything that a snapshot is made from.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 
@@ -8,14 +8,13 @@ use super::{
     clocks::ApiClocks,
     infrastructure::ProxmoxMachine,
     inventory::{Inventory, Object},
-    moves::Surveyed,
     node::Node,
+    notes::Notes,
     objects::{ControlPlane, MachineDeployment, ObjectMeta},
     policy::Policy,
-    pool::PoolNotes,
     pve::PveReadings,
 };
-use crate::model::base::ids::{Claimant, ObjectKey, Uid};
+use crate::model::base::ids::{Claimant, ObjectKey};
 
 /// Ample for PVE to stop a VM, and for CAPMOX to try again.
 const DELETION_PATIENCE: Duration = Duration::from_secs(60);
@@ -33,18 +32,21 @@ pub struct World {
     pub now: Timestamp,
     pub api_clocks: ApiClocks,
     pub autoscaler: Autoscaler,
-    /// By MachineDeployment: what `replicas` will be if an increase of ours lands that is still unanswered. Its room
-    /// is spoken for meanwhile.
-    pub unconfirmed_replicas: BTreeMap<ObjectKey, u32>,
+    /// By MachineDeployment: what `replicas` will be if the patch lands that we have claimed room for.
+    pub claimed_replicas: BTreeMap<ObjectKey, u32>,
     /// What our own claims are known by.
     pub claimant: Claimant,
-    /// By the pool's name.
-    pub pool_notes: BTreeMap<String, PoolNotes>,
-    /// By Machine. Only the Nodes of those that are to be replaced are surveyed.
-    pub surveys: BTreeMap<Uid, Surveyed>,
+    pub notes: Notes,
+    /// By cluster. Only a command about every cluster has any.
+    pub workloads: BTreeMap<ObjectKey, Arc<Workload>>,
+}
+
+/// What a command has read inside a workload cluster, where a provider has its watches.
+#[derive(Clone, Debug, Default)]
+pub struct Workload {
+    /// Its Nodes, its volumes and their claims.
+    pub objects: Vec<Object>,
     pub control_plane: ControlPlane,
-    /// Why the last try to keep cluster-autoscaler away from a Node was refused.
-    pub keeping_error: Option<String>,
 }
 
 /// What cluster-autoscaler's calls and its status have told us about it.
@@ -79,12 +81,10 @@ impl World {
             now,
             api_clocks: ApiClocks::default(),
             autoscaler: Autoscaler::default(),
-            unconfirmed_replicas: BTreeMap::new(),
+            claimed_replicas: BTreeMap::new(),
             claimant: Claimant::default(),
-            pool_notes: BTreeMap::new(),
-            surveys: BTreeMap::new(),
-            control_plane: ControlPlane::default(),
-            keeping_error: None,
+            notes: Notes::default(),
+            workloads: BTreeMap::new(),
         }
     }
 
@@ -95,8 +95,8 @@ impl World {
 
     /// `replicas`, or what it will be if an unanswered increase lands.
     pub fn replicas_of(&self, deployment: &MachineDeployment) -> u32 {
-        let unconfirmed = self.unconfirmed_replicas.get(&deployment.meta.key).copied();
-        deployment.replicas.max(unconfirmed.unwrap_or(0))
+        let claimed = self.claimed_replicas.get(&deployment.meta.key).copied();
+        deployment.replicas.max(claimed.unwrap_or(0))
     }
 
     /// How old an object of the management cluster is, at least.

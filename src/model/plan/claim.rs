@@ -20,6 +20,7 @@ pub fn of(world: &World, group: &NodeGroup, count: u32) -> Option<Claim> {
         group: group.name().to_owned(),
         uid: deployment.meta.uid.clone(),
         generation: deployment.generation.saturating_add(1),
+        at: Some(world.management_now()),
         count,
         hosts: placement.hosts.clone(),
         vcpus: placement.vcpus,
@@ -39,17 +40,13 @@ pub fn of(world: &World, group: &NodeGroup, count: u32) -> Option<Claim> {
     Some(claim)
 }
 
-/// The world in which to judge an increase of a group that an earlier provider of ours has claimed room for. `None`
-/// if there is no such claim.
+/// Frees the room that an earlier provider of ours has claimed for this group.
 ///
 /// That provider's patch and ours are conditional on the same spec, so only one can land, and ours may have its room.
-pub fn taken_over(world: &World, group: &Uid) -> Option<World> {
-    world.open_claims().find(|claim| claim.uid == *group)?;
-    let mut world = world.clone();
+pub fn take_over(world: &mut World, group: &Uid) {
     for lease in world.inventory.claims.values_mut() {
         for entry in Arc::make_mut(lease).entries.values_mut() {
             entry.claim.take_if(|claim| claim.uid == *group);
         }
     }
-    Some(world)
 }

@@ -3,7 +3,7 @@
 use super::replacement::{self, Campaign, Candidate, Move, Next};
 use crate::model::{
     groups::{group::NodeGroup, look_alikes, member::Member, problems::rival_manager},
-    observed::{moves::SurveyTarget, node::ScaleDownAnnotation, replacements::Replacements, world::World},
+    observed::{moves::SurveyTarget, node::ScaleDownAnnotation, world::World},
     resolve::pools::{Pool, Role},
     snapshot::Snapshot,
 };
@@ -137,12 +137,6 @@ pub fn outside_pools(snapshot: &Snapshot) -> Campaign<'_> {
     }
 }
 
-/// Whether a group outside the pools has a replacement to finish, or a failure to forget.
-pub fn has_record_outside_pools(snapshot: &Snapshot) -> bool {
-    let mut groups = snapshot.groups.iter().filter(|group| group.living_pool().is_none());
-    groups.any(|group| group.deployment.replacements != Replacements::default())
-}
-
 pub fn candidate<'a>(
     world: &World,
     group: &'a NodeGroup,
@@ -190,7 +184,7 @@ fn why_it_is_not_worth_moving(world: &World, group: &NodeGroup, member: &Member,
     if node.scale_down_annotation == (ScaleDownAnnotation::Foreign { disables: true }) {
         return Some(format!("Node {name} has the annotation scale-down-disabled"));
     }
-    let pods = world.surveys.get(member.uid())?.result.as_ref().ok()?;
+    let pods = world.notes.surveys.get(member.uid())?.result.as_ref().ok()?;
     let pod = pods.iter().find(|pod| pod.is_unevictable)?;
     Some(format!("pod {} on Node {name} is not safe-to-evict", pod.key))
 }

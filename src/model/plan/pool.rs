@@ -1,6 +1,6 @@
 //! What to write for a pool: its host groups, and the replacement of Machines that are outdated or in the wrong place.
 
-use std::time::Duration;
+use std::{fmt, time::Duration};
 
 use foldhash::HashSet;
 use jiff::Timestamp;
@@ -23,7 +23,6 @@ use crate::model::{
     observed::{
         inventory::Kind,
         pool::{BOOTSTRAP_SYNCED, Extent, POOL_HOSTS, SYNCED},
-        replacements::Replacements,
         world::World,
     },
     resolve::{
@@ -54,16 +53,20 @@ pub enum Upkeep {
     Sweep(Kind, ObjectKey),
 }
 
-/// Whether there may be anything to write or to say. For a pool at rest there is not.
-pub fn needs_attention(snapshot: &Snapshot, pool: &Pool) -> bool {
-    let notes = snapshot.world.pool_notes.get(&pool.name);
-    let has_failed = notes.is_some_and(|notes| notes.write_error.is_some());
-    let has_record = |group: &NodeGroup| group.deployment.replacements != Replacements::default();
-    let is_replacing = snapshot.groups_of(pool).any(has_record)
-        || is_upgrading(snapshot, pool)
-        || !moves::of_pool(snapshot, pool).is_empty();
-    let is_replacing = is_replacing && !pool.has_ended();
-    has_failed || is_replacing || !upkeep(snapshot, pool).is_empty()
+impl fmt::Display for Upkeep {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Write(draft) => write!(f, "write host group {}", draft.name),
+            Self::PassOn(group, _) | Self::Shield(Shielding::Group { group, .. }) => {
+                write!(f, "update host group {group}")
+            }
+            Self::ReadBootstrap => write!(f, "read the bootstrap template"),
+            Self::Shield(Shielding::Machine(machine, _)) => write!(f, "label Machine {}", machine.meta.name()),
+            Self::Shield(Shielding::Unfinalize(set)) => write!(f, "take a finalizer off MachineSet {set}"),
+            Self::Delete(group) => write!(f, "delete host group {group}"),
+            Self::Sweep(_, template) => write!(f, "delete template {template}"),
+        }
+    }
 }
 
 pub fn is_upgrading(snapshot: &Snapshot, pool: &Pool) -> bool {
@@ -157,7 +160,7 @@ fn bootstrap_digest<'a>(active: &ActivePool, world: &'a World) -> Option<&'a Dig
 }
 
 fn fetched_bootstrap<'a>(active: &ActivePool, world: &'a World) -> Option<&'a (Digest, Timestamp)> {
-    world.pool_notes.get(active.source.meta.name())?.bootstrap.as_ref()
+    world.notes.pools.get(active.source.meta.name())?.bootstrap.as_ref()
 }
 
 fn is_bootstrap_read_due(pool: &Pool, active: &ActivePool, world: &World) -> bool {
@@ -271,6 +274,14 @@ pub fn candidates(snapshot: &Snapshot) -> Vec<Candidate<'_>> {
     let living = snapshot.pools.iter().filter(|pool| !pool.has_ended());
     let of_pools = living.flat_map(|pool| campaign(snapshot, pool).0.candidates);
     of_pools.chain(moves::outside_pools(snapshot).candidates).collect()
+}
+
+/// The one that replaces this group's Machines.
+pub fn campaign_of<'a>(snapshot: &'a Snapshot, group: &NodeGroup) -> Campaign<'a> {
+    match group.living_pool().and_then(|name| snapshot.pool(name)) {
+        Some(pool) => campaign(snapshot, pool).0,
+        None => moves::outside_pools(snapshot),
+    }
 }
 
 /// With why some outdated Machines are no candidates, if any is not.

@@ -12,7 +12,7 @@ use std::mem::discriminant;
 use serde::{Deserialize, Serialize};
 
 pub use self::{
-    beginning::no_room,
+    beginning::{begin, hindrance, no_room, place_with_room},
     candidate::{Candidate, Move},
 };
 use super::{
@@ -52,7 +52,7 @@ pub struct Campaign<'a> {
 #[derive(Clone, Debug)]
 pub struct Step {
     pub group: GroupId,
-    pub change: Change,
+    pub effect: Effect,
     /// The group's record afterwards, to be written in the same patch.
     pub record: Replacements,
     /// Another group whose state this rests on.
@@ -99,10 +99,10 @@ impl Subject {
 }
 
 impl Step {
-    fn new(group: &NodeGroup, change: Change, record: Replacements, summary: String) -> Self {
+    fn new(group: &NodeGroup, effect: Effect, record: Replacements, summary: String) -> Self {
         Self {
             group: group.id.clone(),
-            change,
+            effect,
             record,
             relies_on: None,
             subject: None,
@@ -112,16 +112,16 @@ impl Step {
 
     /// Whether what was read for one of them vouches for the other.
     pub fn rests_on_the_same_as(&self, other: &Self) -> bool {
-        let is_same_change = discriminant(&self.change) == discriminant(&other.change);
+        let is_same_effect = discriminant(&self.effect) == discriminant(&other.effect);
         self.group == other.group
             && self.relies_on == other.relies_on
             && self.subject == other.subject
-            && is_same_change
+            && is_same_effect
     }
 }
 
 #[derive(Clone, Debug)]
-pub enum Change {
+pub enum Effect {
     RecordOnly,
     AddOne,
     Remove(Removal),
@@ -154,6 +154,8 @@ pub enum WaitReason {
     Kept,
     /// They have paused it, or chosen `OnDelete`.
     Operator,
+    /// The step is due, and its write keeps failing.
+    Write,
 }
 
 impl WaitReason {
@@ -252,10 +254,10 @@ fn held(group: &NodeGroup) -> Option<Waiting> {
 }
 
 /// A step that removes nothing.
-fn write(group: &NodeGroup, change: Change, record: Replacements, summary: String) -> Attempt {
+fn write(group: &NodeGroup, effect: Effect, record: Replacements, summary: String) -> Attempt {
     match held(group).filter(|_| !group.may_be_written()) {
         Some(waiting) => Err(waiting),
-        None => Ok(Step::new(group, change, record, summary)),
+        None => Ok(Step::new(group, effect, record, summary)),
     }
 }
 
@@ -293,7 +295,7 @@ fn remove(
     Ok(Step {
         group: group.id.clone(),
         summary: format!("{}, as {why}", removal.summary(group)),
-        change: Change::Remove(removal),
+        effect: Effect::Remove(removal),
         record,
         relies_on: None,
         subject: Some(subject),

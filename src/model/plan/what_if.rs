@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 pub use self::{
     clusters::{as_cluster, draining, losing},
-    workers::{add_worker, without_machine},
+    workers::{add_worker, spend, without_machine},
 };
 use crate::model::{
     observed::{
@@ -17,7 +17,7 @@ use crate::model::{
         pool::{HOST_LABEL, MADE_AS, MadeFor, POOL_HOSTS, POOL_LABEL, REVISION_LABEL},
         world::World,
     },
-    resolve::pools::drafts::Draft,
+    resolve::pools::{Pool, drafts::Draft},
 };
 
 pub fn with_deployment(
@@ -32,6 +32,19 @@ pub fn with_deployment(
     world
 }
 
+/// Adds the host groups that these pools lack. `seen` is the world as their cluster sees it. Returns whether any did.
+pub fn add_planned_groups(world: &mut World, pools: &[Pool], seen: &World) -> bool {
+    let mut has_added = false;
+    for active in pools.iter().filter_map(Pool::active) {
+        let drafts = active.hosts.iter().filter_map(|host| host.draft.as_ref());
+        for draft in drafts.filter(|draft| draft.existing(seen).is_none() && !draft.is_taken(seen)) {
+            add_host_group(world, &active.source, draft);
+            has_added = true;
+        }
+    }
+    has_added
+}
+
 /// Adds a host group as it will be once we and Cluster API have made it.
 pub fn add_host_group(world: &mut World, source: &MachineDeployment, draft: &Draft) {
     let Some(mut spec) = world
@@ -44,7 +57,7 @@ pub fn add_host_group(world: &mut World, source: &MachineDeployment, draft: &Dra
     let key = source.meta.key.sibling(&draft.name);
     let meta = ObjectMeta {
         key: key.clone(),
-        uid: draft.name.as_str().into(),
+        uid: key.to_string().as_str().into(),
         created: world.management_now(),
         ..ObjectMeta::default()
     };
@@ -90,7 +103,7 @@ pub fn add_host_group(world: &mut World, source: &MachineDeployment, draft: &Dra
     }
     let set = MachineSet {
         meta: ObjectMeta {
-            uid: format!("{}-set", draft.name).as_str().into(),
+            uid: format!("{key}-set").as_str().into(),
             owner: Some(meta.uid.clone()),
             ..meta
         },

@@ -34,7 +34,7 @@ pub struct Tie {
 
 /// None until its Node has been surveyed. `machines` are the whole cluster's.
 pub fn of(links: &MachineLinks, machines: &[MachineLinks], volumes: &Volumes<'_>, world: &World) -> Vec<Tie> {
-    let surveyed = world.surveys.get(&links.machine.meta.uid);
+    let surveyed = world.notes.surveys.get(&links.machine.meta.uid);
     let (Some(Ok(pods)), Some(node)) = (surveyed.map(|surveyed| &surveyed.result), &links.node) else {
         return Vec::new();
     };
@@ -118,10 +118,10 @@ impl NewNode<'_> {
         }
     }
 
-    /// Only those that have all their labels by now.
+    /// Only those that have all their labels by now. One that a prediction has made up has no kubelet's report.
     fn nodes_of(&self, is_wanted: impl Fn(&MachineLinks) -> bool) -> impl Iterator<Item = &Node> {
         let wanted = self.machines.iter().filter(move |links| is_wanted(links));
         let nodes = wanted.filter_map(|links| links.node.as_deref());
-        nodes.filter(|node| !node.awaits_capi && !node.awaits_ccm)
+        nodes.filter(|node| !node.awaits_capi && !node.awaits_ccm && !node.capacity.is_empty())
     }
 }

@@ -34,10 +34,4 @@ impl GroupIndex {
         }
         index
     }
-
-    /// Whether it has exactly these groups, at these positions.
-    pub fn lists(&self, groups: &[NodeGroup]) -> bool {
-        let is_in_place = |(position, group): (usize, &NodeGroup)| self.by_id.get(&group.id) == Some(&position);
-        self.by_id.len() == groups.len() && groups.iter().enumerate().all(is_in_place)
-    }
 }

@@ -1,7 +1,7 @@
-//! What has to be read from PVE, and how often.
+//! What has to be read from PVE.
 
 use crate::model::{
-    base::{ids::TemplateId, units::count},
+    base::ids::TemplateId,
     capacity::ledger::Ledger,
     groups::{
         group::NodeGroup,
@@ -9,10 +9,10 @@ use crate::model::{
         verdict::{Objection, Vm},
     },
     observed::{
-        pve::{Pace, PollTargets, VmConfig, VmLocation},
+        pve::{PollTargets, VmConfig, VmLocation},
         world::World,
     },
-    resolve::{host_templates, pools::Pool, residents::clusters_here},
+    resolve::{host_templates, pools::Pool},
 };
 
 pub fn of(groups: &[NodeGroup], pools: &[Pool], ledger: &Ledger, world: &World) -> PollTargets {
@@ -47,8 +47,6 @@ pub fn of(groups: &[NodeGroup], pools: &[Pool], ledger: &Ledger, world: &World) 
     }
     if world.policy.every_cluster {
         add_for_every_cluster(&mut targets, world);
-    } else {
-        targets.pace = pace(&targets, ledger, world);
     }
     targets
 }
@@ -105,20 +103,5 @@ fn add_for_every_cluster(targets: &mut PollTargets, world: &World) {
     }
     if targets.templates.iter().any(|id| needs_mapped_device(id, world)) {
         targets.device_hosts.clone_from(&targets.hosts);
-    }
-}
-
-fn pace(targets: &PollTargets, ledger: &Ledger, world: &World) -> Pace {
-    let busy = targets.hosts.iter().filter(|host| {
-        let charges = ledger.host(host);
-        let of_neighbours = charges.neighbours.values().copied().fold(0, u32::saturating_add);
-        charges.coming > of_neighbours
-    });
-    Pace {
-        clusters: count(clusters_here(world)),
-        hosts: count(targets.hosts.iter()),
-        max_age: world.policy.max_age,
-        busy_hosts: busy.cloned().collect(),
-        has_unready_node: world.inventory.nodes.values().any(|node| !node.ready),
     }
 }

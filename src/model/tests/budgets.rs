@@ -57,7 +57,7 @@ fn a_group_over_two_hosts_has_room_until_the_provider_would_pick_badly() {
                 2,
             ),
             (
-                "it places another group's replicas before ours",
+                "another group's replicas may be placed before ours or after, so the worst is assumed",
                 |w| {
                     w.usage("pv2").used = gib(22);
                     w.add_group("b", &["pv1"]);
@@ -70,10 +70,9 @@ fn a_group_over_two_hosts_has_room_until_the_provider_would_pick_badly() {
                 |w| {
                     w.usage("pv2").used = gib(20);
                     w.add_group("b", &["pv1", "pv2"]);
-
                     w.scale("b", 1);
                 },
-                2,
+                1,
             ),
             (
                 "it keeps an exact fit for last",

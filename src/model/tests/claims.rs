@@ -70,14 +70,20 @@ fn a_claim_is_charged_once_until_its_patch_shows_or_it_expires() {
                 1,
             ),
             ("for absurdly many", |w| theirs(w, "them.0", u32::MAX, |_| {}), 0),
-            (
-                "our own, which is reserved already",
-                |w| theirs(w, "us.0", 3, |_| {}),
-                4,
-            ),
+            ("our own, which counts already", |w| theirs(w, "us.0", 3, |_| {}), 4),
             ("unreadable", |w| enter(w, "them.0", None, 0), 4),
             ("59 seconds old", |w| enter(w, "them.0", Some(claim_for(w, 3)), 59), 1),
             ("60 seconds old", |w| enter(w, "them.0", Some(claim_for(w, 3)), 60), 4),
+            (
+                "new to us, and old by its own time",
+                |w| theirs(w, "them.0", 3, |c| c.at = Some(ago(60))),
+                4,
+            ),
+            (
+                "the last release's, with no time",
+                |w| theirs(w, "them.0", 3, |c| c.at = None),
+                1,
+            ),
             (
                 "two, of which one patch can land",
                 |w| {
@@ -121,10 +127,36 @@ fn a_restarted_provider_may_have_the_room_that_it_claimed_for_that_group_alone()
     let mut world = with_room_for_four();
     claim_for_b(&mut world);
     let room = |group: &str| {
-        let taken_over = claim::taken_over(&world, &group.into());
-        taken_over.unwrap_or_else(|| world.clone()).group(group).headroom
+        let mut world = world.clone();
+        claim::take_over(&mut world, &group.into());
+        world.group(group).headroom
     };
     assert_eq!([room("a"), room("b")], [1, 4]);
+}
+
+#[test]
+fn a_claim_over_a_limit_is_ignored_and_named() {
+    let mut world = with_room_for_four();
+    let sound = claim_for(&world, 1);
+    let read = |claim: &Claim| Claim::parse(&serde_json::to_string(claim).unwrap());
+    assert_eq!(read(&sound).as_ref(), Some(&sound));
+
+    let on_many_hosts = Claim {
+        hosts: vec!["pv1".into(); MOST_HOSTS_CLAIMED + 1],
+        ..sound.clone()
+    };
+    let long = Claim {
+        ip_pools: vec!["a".into(); LONGEST_CLAIM_BYTES],
+        ..sound
+    };
+    assert_eq!([read(&on_many_hosts), read(&long)], [None, None]);
+
+    enter(&mut world, "them.0", None, 0);
+    assert!(
+        world.snapshot().cluster_problems[0]
+            .message
+            .contains("claims.pve-autoscaler/them.0")
+    );
 }
 
 #[test]

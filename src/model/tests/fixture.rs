@@ -135,7 +135,7 @@ impl World {
         world.pve.maintenance = reading(Default::default());
         world.pve.ha_resources = reading(Default::default());
         world.pve.replicated = reading(Default::default());
-        world.control_plane = ControlPlane::Hosted;
+        world.notes.control_plane = ControlPlane::Hosted;
         world.add_host("pv1", 101);
         world.add_host("pv2", 102);
         world

@@ -42,7 +42,7 @@ impl World {
 
     pub fn note_survey(&mut self, machine: &str, result: Result<Vec<SurveyedPod>, String>) {
         let result = result.map(Arc::from);
-        self.surveys.insert(machine.into(), Surveyed { at: NOW, result });
+        self.notes.surveys.insert(machine.into(), Surveyed { at: NOW, result });
     }
 
     /// Gives its Node a pod with a volume that no other host can reach.

@@ -23,45 +23,45 @@ const OUTSIDER_DISK_GIB: u64 = 10;
 pub struct Layout {
     pub hosts: Vec<HostPlan>,
     pub groups: Vec<GroupPlan>,
-    outside: Outside,
+    pub outside: Outside,
     pub template_mib: u64,
     /// These three are what is left for the groups, once the rest have theirs.
-    shared_gib: u64,
-    addresses: u32,
-    vmids: u32,
-    adjustment: u64,
+    pub shared_gib: u64,
+    pub addresses: u32,
+    pub vmids: u32,
+    pub adjustment: u64,
     pub flavour: Flavour,
 }
 
 #[derive(Clone, Debug)]
 pub struct HostPlan {
     pub memory_mib: u64,
-    local_gib: u64,
-    devices: usize,
+    pub local_gib: u64,
+    pub devices: usize,
     /// Its one guest that is no Machine.
-    guest_gib: u64,
-    guest_runs: bool,
-    guest_has_device: bool,
+    pub guest_gib: u64,
+    pub guest_runs: bool,
+    pub guest_has_device: bool,
 }
 
 #[derive(Clone, Debug)]
 pub struct GroupPlan {
     /// Where its template is, and its VMs too unless it is spread.
-    host: usize,
+    pub host: usize,
     /// The provider picks among all of the layout's hosts.
     pub is_spread: bool,
-    memory_mib: u64,
-    disk_gib: u64,
-    uses_shared_store: bool,
-    needs_device: bool,
+    pub memory_mib: u64,
+    pub disk_gib: u64,
+    pub uses_shared_store: bool,
+    pub needs_device: bool,
 }
 
 /// What the host with no group takes from the shared store, the IP pool and the groups' VMID range.
 #[derive(Clone, Debug)]
-struct Outside {
-    guests: u32,
-    finished_machines: u32,
-    coming_machines: u32,
+pub struct Outside {
+    pub guests: u32,
+    pub finished_machines: u32,
+    pub coming_machines: u32,
 }
 
 prop_compose! {

@@ -7,7 +7,7 @@ use crate::model::{
     plan::{
         notices::{self, Edit},
         pool,
-        replacement::{Change, Next},
+        replacement::{Effect, Next},
     },
     views::drain::{Occupancy, Progress, quorum_warning},
 };
@@ -23,11 +23,11 @@ pub fn next(world: &World) -> String {
         Next::Wait(waiting) => return format!("wait for {}", waiting.reason),
         Next::Step(step) => step,
     };
-    let verb = match &step.change {
-        Change::AddOne => "add",
-        Change::RecordOnly => "record",
-        Change::Remove(removal) if removal.machines.is_empty() => "cancel",
-        Change::Remove(_) => "remove",
+    let verb = match &step.effect {
+        Effect::AddOne => "add",
+        Effect::RecordOnly => "record",
+        Effect::Remove(removal) if removal.machines.is_empty() => "cancel",
+        Effect::Remove(_) => "remove",
     };
     format!(
         "{verb} on {}",

@@ -2,7 +2,10 @@
 
 use super::host_fixture::*;
 use crate::model::{
-    plan::fitting::{self, Departure, VmSize},
+    plan::{
+        evacuation::{Departure, evacuate},
+        fitting::VmSize,
+    },
     views::planning::{Answer, Question},
 };
 
@@ -40,6 +43,62 @@ fn it_counts_what_fits_in_all() {
 }
 
 #[test]
+fn before_installation_it_counts_the_groups_that_a_pool_will_have() {
+    let mut world = World::with_a_source();
+    world.annotate(POOL, POOL_HOSTS, "*");
+    world.leave("pv1", gib(7));
+    world.leave("pv2", gib(7));
+    assert_eq!(room(&world, &Question::default()), [6, 6]);
+}
+
+#[test]
+fn a_drain_strands_each_worker_that_the_planner_would_not_move() {
+    fn under_flux(world: &mut World) {
+        let flux = FieldManager {
+            name: "kustomize-controller".into(),
+            applies: true,
+        };
+        world.deployment(&world.on("pv1")).replica_managers = vec![flux];
+    }
+    let stranded = |world: &World| {
+        let (evacuation, _) = evacuate(world, &"pv1".into(), Departure::Drain);
+        let reasons = String::from_iter(evacuation.stranded.iter().map(|stranded| stranded.reasons.concat()));
+        let cause = ["tied", "offline", "paused", "kustomize-controller"]
+            .into_iter()
+            .find(|cause| reasons.contains(cause));
+        (
+            evacuation.stranded.iter().map(|stranded| stranded.workers).sum::<u32>(),
+            cause,
+        )
+    };
+    check(
+        &with_room_for_three_each().surveyed(),
+        stranded,
+        &[
+            ("nothing in the way", |_| {}, (0, None)),
+            ("a tied volume", |w| w.tie(&w.first_on("pv1")), (1, Some("tied"))),
+            ("an offline host", |w| w.set_offline("pv1"), (2, Some("offline"))),
+            (
+                "a paused group",
+                |w| w.deployment(&w.on("pv1")).paused = true,
+                (2, Some("paused")),
+            ),
+            (
+                "a paused source",
+                |w| w.deployment(POOL).paused = true,
+                (2, Some("paused")),
+            ),
+            ("replicas that Flux owns", under_flux, (2, Some("kustomize-controller"))),
+            (
+                "a backup's lock, which passes",
+                |w| w.row(1001).lock = Some("backup".into()),
+                (0, None),
+            ),
+        ],
+    );
+}
+
+#[test]
 fn it_answers_for_another_size_or_without_a_host() {
     let sized = |vcpus, memory| Question {
         size: VmSize { vcpus, memory },
@@ -64,7 +123,7 @@ fn it_answers_for_another_size_or_without_a_host() {
 fn a_drained_worker_gives_its_address_back_and_a_lost_one_does_not() {
     let moved = |world: &World| {
         [Departure::Drain, Departure::Loss].map(|departure| {
-            let (evacuation, _) = fitting::evacuate(world, &"pv1".into(), departure);
+            let (evacuation, _) = evacuate(world, &"pv1".into(), departure);
             let stranded: u32 = evacuation.stranded.iter().map(|stranded| stranded.workers).sum();
             assert_eq!(evacuation.moved_to.values().sum::<u32>() + stranded, 2);
             2 - stranded
@@ -80,6 +139,11 @@ fn a_drained_worker_gives_its_address_back_and_a_lost_one_does_not() {
                 "one free address",
                 |w| w.ip_pool().addresses = Some(AddressCounts { total: 50, free: 1 }),
                 [2, 1],
+            ),
+            (
+                "one at most on a host",
+                |w| w.annotate(POOL, POOL_MAX_PER_HOST, "1"),
+                [1, 1],
             ),
             ("the other host is draining", |w| w.drain("pv2"), [0, 0]),
             (

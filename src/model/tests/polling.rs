@@ -6,13 +6,13 @@ use futures::FutureExt;
 use parking_lot::Mutex;
 
 use super::fixture::*;
-use crate::pve::{Api, Poller, classify};
+use crate::pve::{Api, Poller, Reply, classify};
 
 struct Replies<F>(Mutex<F>);
 
 impl<F: FnMut(&[&str], &str) -> Result<String, PveError> + Send> Api for Replies<F> {
-    async fn get(&self, path: &[&str], query: Option<&str>) -> Result<String, PveError> {
-        (self.0.lock())(path, query.unwrap_or_default())
+    fn get<'a>(&'a self, path: &'a [&str], query: Option<&'a str>) -> Reply<'a> {
+        Box::pin(async move { (self.0.lock())(path, query.unwrap_or_default()) })
     }
 }
 

@@ -3,7 +3,7 @@
 use super::fixture::*;
 use crate::model::{
     groups::newcomers::Awaited,
-    plan::replacement::{Change, Step},
+    plan::replacement::{Effect, Step},
 };
 pub use crate::model::{observed::pool::*, resolve::pools::Role};
 
@@ -73,10 +73,10 @@ impl World {
         let name = self.snapshot().group(&step.group).unwrap().name().to_owned();
         let replicas = self.deployment(&name).replicas;
         self.deployment(&name).replacements = step.record;
-        match step.change {
-            Change::RecordOnly => {}
-            Change::AddOne => self.scale(&name, replicas + 1),
-            Change::Remove(removal) => {
+        match step.effect {
+            Effect::RecordOnly => {}
+            Effect::AddOne => self.scale(&name, replicas + 1),
+            Effect::Remove(removal) => {
                 self.scale(&name, removal.replicas);
                 self.deployment(&name).pending_removals = removal.pending;
             }

@@ -441,6 +441,7 @@ fn a_rule_that_selects_the_source_alone_is_a_problem() {
         let rule = MachineRule {
             meta: meta(&name),
             selectors: vec![Selector::parse(selector).unwrap()],
+            effect: Digest::of("the same"),
         };
         table.insert(key(&name), Arc::new(rule));
     }
@@ -474,6 +475,23 @@ fn a_rule_that_selects_the_source_alone_is_a_problem() {
             ),
         ],
     );
+}
+
+#[test]
+fn the_rule_that_is_named_is_the_one_with_no_twin() {
+    let check = |name: &str, timeout: &str, key: &str| {
+        let spec = serde_json::json!({"selector": {"matchLabels": {key: POOL}}, "nodeStartupTimeout": timeout});
+        let check = serde_json::json!({"metadata": {"name": name, "namespace": "default"}, "spec": spec});
+        crate::capi::parse::Parser::default().parse(Kind::HealthCheck, &check)
+    };
+    for (twinned, named) in [("5m", "slow"), ("1h", "quick")] {
+        let mut world = World::with_a_pool([0, 0]);
+        world.put(check("quick", "5m", "cluster.x-k8s.io/deployment-name"));
+        world.put(check("slow", "1h", "cluster.x-k8s.io/deployment-name"));
+        world.put(check("twin", twinned, "pve-autoscaler/pool"));
+        let message = &world.group(POOL).problems[0].message;
+        assert!(message.contains(&format!("MachineHealthCheck {named} ")), "{message}");
+    }
 }
 
 #[test]

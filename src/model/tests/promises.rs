@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{
     bench::Bench,
-    layouts::{Layout, layouts, spread_layouts},
+    layouts::{GroupPlan, HostPlan, Layout, Outside, layouts, spread_layouts},
     parsers::any_json,
     seeded,
 };
@@ -81,6 +81,48 @@ fn check_promises(layout: &Layout, appetite: Appetite, paces: &[Pace]) -> Result
         );
     }
     Ok(())
+}
+
+/// The second group's VMs were placed before the first's, which then went to a host whose devices were all taken.
+#[test]
+fn no_group_grows_while_it_could_send_anothers_vm_to_a_full_host() {
+    let host = |rank: u64, devices, guest_runs, guest_has_device| HostPlan {
+        memory_mib: rank * 200 * 1024,
+        local_gib: 80,
+        devices,
+        guest_gib: 0,
+        guest_runs,
+        guest_has_device,
+    };
+    let group = |host, is_spread, needs_device| GroupPlan {
+        host,
+        is_spread,
+        memory_mib: if is_spread { 1024 } else { 2048 },
+        disk_gib: 10,
+        uses_shared_store: false,
+        needs_device,
+    };
+    let layout = Layout {
+        hosts: vec![
+            host(1, 1, false, false),
+            host(2, 2, true, true),
+            host(3, 4, true, false),
+        ],
+        groups: vec![group(0, true, true), group(0, true, false), group(2, false, true)],
+        outside: Outside {
+            guests: 0,
+            finished_machines: 0,
+            coming_machines: 0,
+        },
+        template_mib: 1024,
+        shared_gib: 171,
+        addresses: 12,
+        vmids: 11,
+        adjustment: 0,
+        flavour: Flavour::Current,
+    };
+    let paces = [(1, true), (3, false), (1, false), (1, false), (2, false)];
+    check_promises(&layout, Appetite::OneGroup, &paces).unwrap();
 }
 
 proptest! {

@@ -7,7 +7,7 @@ use crate::model::{
     plan::{
         pool,
         removal::{self, RemovalRequest},
-        replacement::{Change, Next, record_after},
+        replacement::{Effect, Next, record_after},
     },
 };
 
@@ -28,12 +28,12 @@ fn next(world: &World) -> String {
         format!("{} #{number}", world.describe(&GroupId::new("default", group)))
     };
     let group = world.describe(&step.group);
-    match (&step.change, step.record.entries.last()) {
-        (Change::AddOne, Some(entry)) if entry.stage == replacements::Stage::Refill => format!("refill {group}"),
-        (Change::AddOne, entry) => format!("add to {group} for {}", machine(&entry.unwrap().old)),
-        (Change::RecordOnly, Some(entry)) => format!("claim {group} for {}", machine(&entry.old)),
-        (Change::RecordOnly, None) => "clear the record".to_owned(),
-        (Change::Remove(removal), _) => match &removal.machines[..] {
+    match (&step.effect, step.record.entries.last()) {
+        (Effect::AddOne, Some(entry)) if entry.stage == replacements::Stage::Refill => format!("refill {group}"),
+        (Effect::AddOne, entry) => format!("add to {group} for {}", machine(&entry.unwrap().old)),
+        (Effect::RecordOnly, Some(entry)) => format!("claim {group} for {}", machine(&entry.old)),
+        (Effect::RecordOnly, None) => "clear the record".to_owned(),
+        (Effect::Remove(removal), _) => match &removal.machines[..] {
             [] => format!("cancel a replica of {group}"),
             machines => format!("remove {}", machine(machines[0].meta.name())),
         },
@@ -698,7 +698,7 @@ fn nor_does_one_that_has_only_the_new_machine() {
     world.add_machine(&world.on("pv2"), Running);
     world.machine(&format!("{}-1", world.on("pv2"))).meta.created = NOW;
     world = world.with_newcomers_named();
-    world.leave("pv1", gib(16));
+    world.remove_guest(500);
     assert!(next(&world).starts_with("wait"), "{}", next(&world));
     world.set_offline("pv2");
     assert_eq!(next(&world), "add to current pv1 for outdated pv1 #2");
@@ -854,6 +854,46 @@ fn a_blocked_drain_is_waited_for_and_its_group_offers_no_growth() {
     assert!(world.group(&world.on("pv1")).headroom > 0);
     block(&mut world, &new);
     assert_eq!(world.group(&world.on("pv1")).headroom, 0);
+}
+
+#[test]
+fn invented_debts_grow_no_pool_past_its_maximum() {
+    let mut world = World::with_a_pool([2, 0]);
+    world.annotate(POOL, MAX_SIZE, "3");
+    let group = world.on("pv2");
+    for number in 0..6 {
+        let record = &mut world.deployment(&group).replacements;
+        *record = record.with(
+            &format!("invented-{number}").as_str().into(),
+            replacements::Stage::Owed,
+            NOW,
+        );
+    }
+    while let Next::Step(_) = plan(&world) {
+        take_step(&mut world);
+    }
+    assert_eq!(world.deployment(&group).replicas, 1);
+}
+
+#[test]
+fn a_record_over_its_limit_holds_its_group_and_is_named() {
+    let fault_with = |entries: usize| {
+        let entry = serde_json::json!({"old": "a", "stage": "owed", "since": NOW});
+        let record = serde_json::json!({"entries": vec![entry; entries]}).to_string();
+        let metadata = serde_json::json!({"name": "a", "annotations": {replacements::REPLACING: record}});
+        let group = serde_json::json!({"metadata": metadata, "spec": {"clusterName": "lab1", "replicas": 1}});
+        crate::capi::parse::Parser::default()
+            .parse(Kind::MachineDeployment, &group)
+            .meta()
+            .unreadable
+            .clone()
+    };
+    assert_eq!(fault_with(replacements::MOST_ENTRIES), None);
+    assert!(
+        fault_with(3000)
+            .unwrap()
+            .contains("pve-autoscaler/replacing has over 64 entries")
+    );
 }
 
 #[test]

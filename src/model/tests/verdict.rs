@@ -451,7 +451,7 @@ fn a_replacement_needs_cluster_api_to_drain() {
         })));
     }
     let mut start = start();
-    start.control_plane = ControlPlane::NotHosted;
+    start.notes.control_plane = ControlPlane::NotHosted;
     check(
         &start,
         verdicts,
@@ -460,17 +460,21 @@ fn a_replacement_needs_cluster_api_to_drain() {
             (
                 "no reference to one",
                 |w| {
-                    w.control_plane = ControlPlane::Hosted;
+                    w.notes.control_plane = ControlPlane::Hosted;
                     w.cluster().control_plane = None;
                 },
                 KEPT,
             ),
             (
                 "one that has not been read",
-                |w| w.control_plane = ControlPlane::Unread,
+                |w| w.notes.control_plane = ControlPlane::Unread,
                 KEPT,
             ),
-            ("a hosted one", |w| w.control_plane = ControlPlane::Hosted, [GO; 2]),
+            (
+                "a hosted one",
+                |w| w.notes.control_plane = ControlPlane::Hosted,
+                [GO; 2],
+            ),
             (
                 "a control-plane Machine",
                 |w| add_control_plane(w, "lab1", false),
@@ -481,7 +485,7 @@ fn a_replacement_needs_cluster_api_to_drain() {
                 "whose control plane is being deleted",
                 |w| {
                     add_control_plane(w, "lab1", false);
-                    w.control_plane = ControlPlane::Deleting;
+                    w.notes.control_plane = ControlPlane::Deleting;
                 },
                 KEPT,
             ),
@@ -502,7 +506,7 @@ fn a_replacement_needs_cluster_api_to_drain() {
             (
                 "no nodeRef",
                 |w| {
-                    w.control_plane = ControlPlane::Hosted;
+                    w.notes.control_plane = ControlPlane::Hosted;
                     w.machine("a-1").node_ref = None;
                 },
                 KEPT,
@@ -595,7 +599,7 @@ fn a_replacement_must_be_where_the_pods_can_run() {
             ),
             (
                 "pods that were not looked at",
-                |w| w.surveys.clear(),
+                |w| w.notes.surveys.clear(),
                 [GO, "pods-unread"],
             ),
             (

@@ -8,7 +8,10 @@ use super::fixture::*;
 use crate::{capi::parse::pod::pod, model::views::why::Why};
 
 fn ask(world: &World, spec: &Value) -> Why {
-    Why::new(&world.snapshot(), &pod(&json!({"spec": spec})))
+    Why::new(
+        &world.snapshot(),
+        &pod(&serde_json::from_value(json!({"spec": spec})).unwrap()),
+    )
 }
 
 fn requesting(requests: Value) -> Value {

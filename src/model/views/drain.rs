@@ -14,7 +14,7 @@ use crate::model::{
     },
     groups::{group::NodeGroup, member::Member, verdict::Outlook},
     observed::{host_states::HOSTS_CONFIG_MAP, objects::Machine, pve::Quorum, world::World},
-    plan::{fitting::NOT_IN_A_GROUP, moves, replacement::Candidate, what_if},
+    plan::{evacuation::NOT_IN_A_GROUP, moves, replacement::Candidate, what_if},
     resolve::{
         guests::row_of,
         residents::{Resident, residents},
@@ -161,10 +161,9 @@ fn progress_in_group(snapshot: &Snapshot, group: &NodeGroup, member: &Member) ->
         return (Progress::Waiting, format!("{} is held: {}", group.name(), hold.message));
     }
     let Some(mut notice) = world.drain_notice(&group.deployment) else {
-        // Every drain starts like this, since a provider writes its notice only in a scan.
         let why = format!(
-            "the provider of cluster {} is not acting on it yet. It starts at cluster-autoscaler's next scan, if the \
-             chart's drain.enabled lets it read the ConfigMap {}/{HOSTS_CONFIG_MAP}",
+            "the provider of cluster {} is not acting on it yet. For that, cluster-autoscaler must be running, and the \
+             chart's drain.enabled must let it read the ConfigMap {}/{HOSTS_CONFIG_MAP}",
             world.policy.cluster, world.policy.shared_namespace
         );
         return (Progress::Waiting, why);

@@ -14,11 +14,15 @@ use crate::model::{
     groups::group::NodeGroup,
     observed::world::World,
     plan::{
-        fitting::{self, Departure, Evacuation, VmSize},
+        evacuation::{Departure, Evacuation, evacuate},
+        fitting::{self, VmSize},
         pool::has_role,
         what_if,
     },
-    resolve::{pools::Role, residents::clusters_here},
+    resolve::{
+        pools::{Role, gather},
+        residents::clusters_here,
+    },
     snapshot::Snapshot,
 };
 
@@ -65,6 +69,7 @@ pub struct Loss {
 impl Answer {
     /// With a host to do without, the room is what is left once its workers have been replaced.
     pub fn new(world: &World, question: &Question) -> Self {
+        let world = &with_planned_groups(world);
         let (losses, after) = match &question.without_host {
             Some(host) => {
                 let (loss, after) = Loss::of(world, host);
@@ -86,9 +91,19 @@ impl Answer {
     }
 }
 
+/// Before the provider is installed, a pool has no host group yet.
+fn with_planned_groups(world: &World) -> World {
+    let mut planned = world.clone();
+    for cluster in clusters_here(world) {
+        let seen = what_if::as_cluster(world, cluster);
+        what_if::add_planned_groups(&mut planned, &gather(&seen), &seen);
+    }
+    planned
+}
+
 impl Loss {
     fn of(world: &World, host: &HostName) -> (Self, World) {
-        let (evacuation, after) = fitting::evacuate(world, host, Departure::Loss);
+        let (evacuation, after) = evacuate(world, host, Departure::Loss);
         let loss = Self {
             host: host.clone(),
             fits: evacuation.fits(),

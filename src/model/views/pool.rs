@@ -11,7 +11,7 @@ use crate::model::{
         units::{count, counted},
     },
     groups::{group::NodeGroup, member::Member, pools::problems::left_out},
-    observed::replacements::Replacement,
+    observed::{notes::Duty, replacements::Replacement},
     plan::{
         moves,
         pool::{self, is_upgrading},
@@ -103,15 +103,8 @@ pub fn of_all(snapshot: &Snapshot) -> Vec<PoolReport> {
 
 /// The cluster once every missing host group has been made. `None` if none is missing.
 fn with_planned_groups(snapshot: &Snapshot) -> Option<Snapshot> {
-    let world = &snapshot.world;
-    let mut planned = None;
-    for active in snapshot.pools.iter().filter_map(Pool::active) {
-        let drafts = active.hosts.iter().filter_map(|host| host.draft.as_ref());
-        for draft in drafts.filter(|draft| draft.existing(world).is_none() && !draft.is_taken(world)) {
-            what_if::add_host_group(planned.get_or_insert_with(|| world.clone()), &active.source, draft);
-        }
-    }
-    planned.map(Snapshot::build)
+    let mut world = snapshot.world.clone();
+    what_if::add_planned_groups(&mut world, &snapshot.pools, &snapshot.world).then(|| Snapshot::build(world))
 }
 
 impl PoolReport {
@@ -264,12 +257,23 @@ impl Moves {
 }
 
 fn next_step(pool: &Pool, snapshot: &Snapshot) -> (Option<WaitReason>, String) {
-    match pool::next_replacement(snapshot, pool) {
-        Next::Wait(waiting) => (Some(waiting.reason), waiting.detail),
-        Next::Step(_) | Next::Done => (
-            None,
-            "its next step comes with cluster-autoscaler's next scan".to_owned(),
-        ),
+    let failure = snapshot
+        .world
+        .notes
+        .failures
+        .get(&Duty::Replacing(Some(pool.name.clone())));
+    match (pool::next_replacement(snapshot, pool), failure) {
+        (Next::Wait(waiting), _) => (Some(waiting.reason), waiting.detail),
+        (Next::Step(_), Some(error)) => (Some(WaitReason::Write), format!("its next step keeps failing: {error}")),
+        (Next::Step(_) | Next::Done, _) => {
+            let name = &pool.name;
+            (
+                None,
+                format!(
+                    "its next step is due. If that lasts while cluster-autoscaler runs, the Events of {name} say why"
+                ),
+            )
+        }
     }
 }
 

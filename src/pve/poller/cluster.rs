@@ -1,6 +1,6 @@
 //! What is read of the PVE cluster as a whole: its hosts and guests, its quorum, and our own privileges.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
 use futures::future::join;
 use jiff::Timestamp;
@@ -9,7 +9,7 @@ use tokio::sync::watch;
 use super::{Addressee, Poller, lost_any, vms::are_ha_resources_in_doubt};
 use crate::{
     model::{
-        base::{ids::HostName, units::Bytes},
+        base::ids::HostName,
         observed::{
             privileges::Privileges,
             pve::{ErrorKind, PollTargets, PveError, PveReadings, Quorum, Resources},
@@ -21,9 +21,6 @@ use crate::{
 /// What seldom changes is read once in this many polls, and whenever something hints that it has changed.
 const POLLS_PER_SLOW_ROUND: u32 = 15;
 
-/// Each guest's VMID and memory.
-pub type RowsByHost = HashMap<HostName, Vec<(u32, Option<Bytes>)>>;
-
 #[derive(Clone, Copy, PartialEq)]
 pub enum Depth {
     /// The list of hosts and guests, and the rest only where it is in doubt.
@@ -31,30 +28,22 @@ pub enum Depth {
     Everything,
 }
 
-impl<A: Api> Poller<A> {
+impl<A: Api + ?Sized> Poller<A> {
     pub(super) async fn cluster_loop(&self, targets: &watch::Receiver<PollTargets>) {
         let mut last_complaint = None;
         for poll in 1u32.. {
             self.pause().await;
             self.forget_vms(&targets.borrow());
             let has_new_credentials = self.reload_credentials(&mut last_complaint);
-            let (per_list, per_slow_round) = self.polls_between_readings(&targets.borrow());
-            if has_new_credentials || poll % per_slow_round == 0 {
+            // A host may cost four requests a poll. A lone one bears all of the cluster's too, so it is spared some.
+            let is_list_due = targets.borrow().hosts.len() > 1 || poll % 2 == 0;
+            if has_new_credentials || poll % POLLS_PER_SLOW_ROUND == 0 {
                 self.poll_cluster(Depth::Everything).await;
                 self.begin_slow_round();
-            } else if poll % per_list == 0 {
+            } else if is_list_due {
                 self.poll_cluster(Depth::Guests).await;
             }
         }
-    }
-
-    /// Of the list of hosts and guests, and of what seldom changes.
-    fn polls_between_readings(&self, PollTargets { hosts, pace, .. }: &PollTargets) -> (u32, u32) {
-        // A lone host would bear the cluster's request on top of its own three, so it is spared every second one.
-        let fewest = if hosts.len() > 1 { 1 } else { 2 };
-        let per_list = pace.stride_of_cluster(self.interval).max(fewest);
-        let per_slow_round = POLLS_PER_SLOW_ROUND * pace.stride(self.interval).min(2);
-        (per_list, per_slow_round)
     }
 
     /// Returns whether they changed. Each fault in the files is logged once.
@@ -186,7 +175,6 @@ impl<A: Api> Poller<A> {
         }
         let error = result.as_ref().err().cloned();
         self.record("cluster", began, result, |pve| &mut pve.resources);
-        *self.rows_by_host.lock() = self.look(rows_by_host);
         error.map_or(Ok(()), Err)
     }
 
@@ -233,14 +221,6 @@ fn is_quorum_in_doubt(pve: &PveReadings) -> bool {
         Some(Quorum::Standalone | Quorum::Cluster { quorate: true })
     );
     (pve.quorum.is_failing() || !has_quorum) && !pve.may_not_audit(&pve.quorum)
-}
-
-fn rows_by_host(pve: &PveReadings) -> RowsByHost {
-    let mut by_host = RowsByHost::new();
-    for (vmid, row) in pve.resources.get().into_iter().flat_map(|resources| &resources.guests) {
-        by_host.entry(row.host.clone()).or_default().push((*vmid, row.memory));
-    }
-    by_host
 }
 
 fn offline_by_host(pve: &PveReadings) -> BTreeMap<HostName, bool> {

@@ -14,7 +14,7 @@ use crate::{
     pve::{Api, parse},
 };
 
-impl<A: Api> Poller<A> {
+impl<A: Api + ?Sized> Poller<A> {
     pub(super) async fn device_loop(&self, host: &HostName, targets: &watch::Receiver<PollTargets>) {
         let mut last_slow_round = None;
         while targets.borrow().device_hosts.contains(host) {

@@ -30,33 +30,21 @@ pub enum Depth {
     Everything,
 }
 
-impl<A: Api> Poller<A> {
+impl<A: Api + ?Sized> Poller<A> {
     pub(super) async fn host_loop(&self, host: &HostName, targets: &watch::Receiver<PollTargets>) {
         let mut last_slow_round = None;
-        let mut last_depth = Depth::Vms;
-        let mut last_rows = None;
-        let mut polls_since_reading = 0;
+        let mut depth = Depth::Vms;
         while targets.borrow().hosts.contains(host) {
             // A host that has just come back may have come back with other bridges or stores.
             let was_down = self.look(|pve| pve.host(host).usage.error.is_some());
             let is_all_due = self.is_slow_round_due(&mut last_slow_round) || was_down;
-            let stride = targets.borrow().pace.stride_of_host(host, self.interval);
-            // The cluster's list shows when a host that we are sparing has gained or lost a guest.
-            let rows = (stride > 1).then(|| self.rows_by_host.lock().get(host).cloned());
-            polls_since_reading += 1;
-
-            if is_all_due || polls_since_reading >= stride || rows != last_rows {
-                // No worker is a container, so their list can be spared every second time.
-                let depth = match last_depth {
-                    _ if is_all_due => Depth::Everything,
-                    Depth::Vms => Depth::Guests,
-                    Depth::Guests | Depth::Everything => Depth::Vms,
-                };
-                self.poll_host(host, depth).await;
-                last_depth = depth;
-                last_rows = rows;
-                polls_since_reading = 0;
-            }
+            // No worker is a container, so their list can be spared every second time.
+            depth = match depth {
+                _ if is_all_due => Depth::Everything,
+                Depth::Vms => Depth::Guests,
+                Depth::Guests | Depth::Everything => Depth::Vms,
+            };
+            self.poll_host(host, depth).await;
             self.pause().await;
         }
         self.publish(|pve| drop(pve.hosts.remove(host)));

@@ -34,7 +34,7 @@ impl Listing {
     }
 }
 
-impl<A: Api> Poller<A> {
+impl<A: Api + ?Sized> Poller<A> {
     pub(super) async fn template_loop(&self, id: &TemplateId, targets: &watch::Receiver<PollTargets>) {
         let mut last_slow_round = None;
         let mut last_listing = None;

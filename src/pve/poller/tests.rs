@@ -1,7 +1,7 @@
 //! What is read and when, on a paused clock.
 
 use super::*;
-use crate::model::observed::pve::Pace;
+use crate::pve::Reply;
 
 const ROUND_TRIP: Duration = Duration::from_secs(1);
 
@@ -9,26 +9,21 @@ const ROUND_TRIP: Duration = Duration::from_secs(1);
 #[derive(Default)]
 struct SlowPve {
     requests: Mutex<Vec<String>>,
-    /// The host of a guest that only the cluster's list has.
-    host_of_guest: Mutex<Option<&'static str>>,
 }
 
 impl Api for SlowPve {
-    async fn get(&self, path: &[&str], _query: Option<&str>) -> Result<String, PveError> {
-        self.requests.lock().push(path.join("/"));
-        time::sleep(ROUND_TRIP).await;
-        if let (["cluster", "resources"], Some(host)) = (path, *self.host_of_guest.lock()) {
-            let member = serde_json::json!({"type": "node", "node": "pv1", "status": "online"});
-            let guest = serde_json::json!({"type": "qemu", "node": host, "vmid": 100});
-            return Ok(serde_json::json!({"data": [member, guest]}).to_string());
-        }
-        let data = match path {
-            ["access", "permissions"] => r#"{"/vms":{"VM.Audit":1}}"#,
-            ["cluster", "resources" | "status"] => r#"[{"type":"node","node":"pv1","status":"online"}]"#,
-            ["nodes", _, "status"] => r#"{"memory":{"total":1024,"used":0},"cpuinfo":{"cpus":1}}"#,
-            _ => "[]",
-        };
-        Ok(format!(r#"{{"data":{data}}}"#))
+    fn get<'a>(&'a self, path: &'a [&str], _query: Option<&'a str>) -> Reply<'a> {
+        Box::pin(async move {
+            self.requests.lock().push(path.join("/"));
+            time::sleep(ROUND_TRIP).await;
+            let data = match path {
+                ["access", "permissions"] => r#"{"/vms":{"VM.Audit":1}}"#,
+                ["cluster", "resources" | "status"] => r#"[{"type":"node","node":"pv1","status":"online"}]"#,
+                ["nodes", _, "status"] => r#"{"memory":{"total":1024,"used":0},"cpuinfo":{"cpus":1}}"#,
+                _ => "[]",
+            };
+            Ok(format!(r#"{{"data":{data}}}"#))
+        })
     }
 }
 
@@ -62,35 +57,5 @@ async fn twenty_writes_at_once_share_one_reading_of_two_round_trips_and_a_later_
                 "nodes/pv1/storage"
             ]
         );
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_spared_host_is_read_as_soon_as_the_clusters_list_shows_a_new_guest_on_it() {
-    const INTERVAL: Duration = Duration::from_secs(100);
-    for (host_of_guest, readings) in [(None, 1), (Some("pv2"), 1), (Some("pv1"), 2)] {
-        let poller = Poller::new(SlowPve::default(), INTERVAL);
-        let (_sender, targets) = watch::channel(PollTargets {
-            hosts: ["pv1".into(), "pv2".into()].into(),
-            pace: Pace {
-                hosts: 75,
-                max_age: 10 * INTERVAL,
-                ..Pace::default()
-            },
-            ..PollTargets::default()
-        });
-        // By itself the host would next be read in the third poll.
-        let two_polls = async {
-            time::sleep(INTERVAL / 2).await;
-            *poller.client.host_of_guest.lock() = host_of_guest;
-            time::sleep(INTERVAL * 2).await;
-        };
-        tokio::select! {
-            () = poller.run(targets) => unreachable!(),
-            () = two_polls => {}
-        }
-        let requests = poller.client.requests.lock();
-        let of_pv1 = requests.iter().filter(|path| *path == "nodes/pv1/qemu");
-        assert_eq!(of_pv1.count(), readings, "a guest on {host_of_guest:?}");
     }
 }

@@ -20,7 +20,7 @@ use crate::{
 /// A reading that was taken for a removal outlasts that write, though its VM is no target.
 const LONGEST_UNWANTED: Duration = Duration::from_secs(30);
 
-impl<A: Api> Poller<A> {
+impl<A: Api + ?Sized> Poller<A> {
     pub(super) async fn vm_loop(&self, vm: &VmLocation, targets: &watch::Receiver<PollTargets>) {
         let mut last_slow_round = None;
         while targets.borrow().vms.contains(vm) {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::{History, Replica, hazards::Hazard, trouble::Spell, world::DOOMED};
+use super::{History, Replica, hazards::Hazard, trouble::Spell, truth::DOOMED};
 use crate::{
     lab::{
         GIB, ONE, TWO,
@@ -46,30 +46,31 @@ impl History {
     }
 
     pub fn restart(&mut self) {
-        self.world.lock().unwrap().judge.saw("restart");
-        self.replicas[0] = Replica::start(&self.world, self.replicas[0].cluster);
+        self.truth.lock().unwrap().judge.saw("restart");
+        self.replicas[0] = Replica::start(&self.truth, self.replicas[0].cluster);
         self.replicas[0].catch_up(None);
         self.replicas[0].cache.publish();
     }
 
     /// The old leader's writes go on while the standby takes over.
     pub fn fail_over(&mut self) {
+        self.replicas[0].hang_up();
         self.replicas.swap(0, 1);
         self.replicas[0].catch_up(Some(&mut self.rng));
         self.replicas[0].cache.publish();
     }
 
     pub fn begin_trouble(&mut self) {
-        let mut world = self.world.lock().unwrap();
-        let spell = Some(Spell::random(&mut self.rng, &world));
+        let mut truth = self.truth.lock().unwrap();
+        let spell = Some(Spell::random(&mut self.rng, &truth));
         if self.rng.bool() {
-            world.kubernetes_spell = spell;
+            truth.kubernetes_spell = spell;
         } else {
-            world.pve_spell = spell;
+            truth.pve_spell = spell;
         }
-        world.trace(format_args!(
+        truth.trace(format_args!(
             "TROUBLE {:?} {:?}",
-            world.kubernetes_spell, world.pve_spell
+            truth.kubernetes_spell, truth.pve_spell
         ));
     }
 
@@ -79,28 +80,34 @@ impl History {
     }
 
     pub async fn wait(&mut self) {
-        while self.world.lock().unwrap().calls_open > 0 {
+        while self.truth.lock().unwrap().calls_open > 0 {
             self.pass(Duration::from_millis(500)).await;
         }
         tokio::time::sleep(Duration::from_secs(3)).await;
-        self.world.lock().unwrap().reconcile_fully();
-        tokio::time::sleep(Duration::from_secs(self.rng.u64(10..70))).await;
-        self.world.lock().unwrap().reconcile_fully();
+        self.truth.lock().unwrap().reconcile_fully();
+        let seconds = self.rng.u64(10..70);
+        tokio::time::sleep(Duration::from_secs(seconds / 2)).await;
+        // Claims rest on no watch lagging by their whole lifetime. By then it has delivered, or been found dead.
+        if self.truth.lock().unwrap().neighbour.is_some() {
+            self.catch_both_up();
+        }
+        tokio::time::sleep(Duration::from_secs(seconds / 2)).await;
+        self.truth.lock().unwrap().reconcile_fully();
     }
 
     fn call(&mut self, what: String, call: impl Future<Output = Result<(), WriteError>> + Send + 'static) {
-        let world = self.world.clone();
-        world.lock().unwrap().trace(format_args!("CA {what}"));
-        world.lock().unwrap().calls_open += 1;
+        let truth = self.truth.clone();
+        truth.lock().unwrap().trace(format_args!("CA {what}"));
+        truth.lock().unwrap().calls_open += 1;
         tokio::spawn(async move {
             let result = call.await;
-            let mut world = world.lock().unwrap();
-            world.trace(format_args!("CA {what} -> {result:?}"));
-            world.calls_open -= 1;
+            let mut truth = truth.lock().unwrap();
+            truth.trace(format_args!("CA {what} -> {result:?}"));
+            truth.calls_open -= 1;
             if let Err(WriteError::Refused(refusal)) = result {
-                world.judge.saw("refusal");
+                truth.judge.saw("refusal");
                 if matches!(refusal.reason, RefusalReason::Kept(_)) {
-                    world.judge.saw("refusal for a hazard");
+                    truth.judge.saw("refusal for a hazard");
                 }
             }
         });
@@ -116,16 +123,16 @@ impl History {
 
     pub fn increase(&mut self, group: &str) {
         let group = group.to_owned();
-        let (delta, writer, world) = (self.rng.u32(1..3), self.replicas[0].writer.clone(), self.world.clone());
-        *world.lock().unwrap().judge.may_raise.entry(group.clone()).or_default() += u64::from(delta);
+        let (delta, writer, truth) = (self.rng.u32(1..3), self.replicas[0].writer.clone(), self.truth.clone());
+        *truth.lock().unwrap().judge.may_raise.entry(group.clone()).or_default() += u64::from(delta);
         let deadline = self.deadline();
         self.call(format!("increase {group} by {delta}"), async move {
             let result = writer
                 .increase(GroupId::new(namespace_of(&group), &group), delta, deadline)
                 .await;
             if matches!(result, Err(WriteError::NoRoom(_))) {
-                let mut world = world.lock().unwrap();
-                let left = world.judge.may_raise.get_mut(&group).unwrap();
+                let mut truth = truth.lock().unwrap();
+                let left = truth.judge.may_raise.get_mut(&group).unwrap();
                 *left = left.saturating_sub(delta.into());
             }
             result
@@ -135,8 +142,8 @@ impl History {
     /// Any Node of the group, even one that is already going, as a retry would name.
     pub fn delete_node(&mut self, group: &str) {
         let key = {
-            let world = self.world.lock().unwrap();
-            let nodes: Vec<_> = world
+            let truth = self.truth.lock().unwrap();
+            let nodes: Vec<_> = truth
                 .store
                 .all("nodes")
                 .filter(|node| node.name().starts_with(group))
@@ -154,7 +161,7 @@ impl History {
     }
 
     fn name(&mut self, group: &str, machine: &str) {
-        let judge = &mut self.world.lock().unwrap().judge;
+        let judge = &mut self.truth.lock().unwrap().judge;
         *judge.may_lower.entry(group.to_owned()).or_default() += u64::from(judge.named.insert(machine.to_owned()));
     }
 
@@ -182,7 +189,7 @@ impl History {
             return;
         };
         match subject {
-            Subject::Machine(name) if self.world.lock().unwrap().store.get("nodes", name).is_some() => {}
+            Subject::Machine(name) if self.truth.lock().unwrap().store.get("nodes", name).is_some() => {}
             Subject::Machine(name) => self.name(group, name),
             Subject::EmptyReplica(_) => self.give_up(group, 1),
         }
@@ -216,39 +223,39 @@ impl History {
     }
 
     fn give_up(&mut self, group: &str, count: u64) {
-        let mut world = self.world.lock().unwrap();
+        let mut truth = self.truth.lock().unwrap();
         for (name, joined) in Vec::from_iter(
-            world
+            truth
                 .machines(group)
-                .map(|m| (m.name().to_owned(), world.store.get("nodes", m.name()).is_some())),
+                .map(|m| (m.name().to_owned(), truth.store.get("nodes", m.name()).is_some())),
         ) {
             let born_since =
-                world.judge.given_up.contains_key(group) && !world.judge.known_when_given_up.contains(&name);
-            world
+                truth.judge.given_up.contains_key(group) && !truth.judge.known_when_given_up.contains(&name);
+            truth
                 .judge
                 .unjoined_when_given_up
                 .extend((!joined || born_since).then(|| name.clone()));
-            world.judge.known_when_given_up.insert(name);
+            truth.judge.known_when_given_up.insert(name);
         }
-        *world.judge.given_up.entry(group.to_owned()).or_default() += count;
-        *world.judge.may_lower.entry(group.to_owned()).or_default() += count;
+        *truth.judge.given_up.entry(group.to_owned()).or_default() += count;
+        *truth.judge.may_lower.entry(group.to_owned()).or_default() += count;
     }
 
     fn disturb(&mut self, group: &str) {
-        let mut world = self.world.lock().unwrap();
+        let mut truth = self.truth.lock().unwrap();
         let machine = self.rng.choice(Vec::from_iter(
-            world.machines(group).filter(|machine| !machine.is_deleting()).cloned(),
+            truth.machines(group).filter(|machine| !machine.is_deleting()).cloned(),
         ));
         let annotate = |plural, name: &str, key: &str, value: Value| {
             Write::patch(plural, name, json!({"metadata": {"annotations": {key: value}}}))
         };
         let host = if group == ONE { "pv1-1" } else { "pv1-2" };
         let choice = self.rng.u8(0..27);
-        world.trace(format_args!("DISTURB {choice} {group}"));
+        truth.trace(format_args!("DISTURB {choice} {group}"));
         match (choice, machine) {
             (0..2, _) => {
-                let version = format!("v1.34.{}", world.store.version);
-                world.write(&Write::patch(
+                let version = format!("v1.34.{}", truth.store.version);
+                truth.write(&Write::patch(
                     "machinedeployments",
                     group,
                     json!({"spec": {"template": {"spec": {"version": version}}}}),
@@ -256,59 +263,59 @@ impl History {
             }
             // A health check replaces a Machine.
             (2..8, Some(machine)) => {
-                world.judge.not_ours.insert(machine.name().to_owned());
-                world.write(&Write::delete("machines", machine.name()));
+                truth.judge.not_ours.insert(machine.name().to_owned());
+                truth.write(&Write::delete("machines", machine.name()));
             }
             // Somebody fills the host, or frees it, so that VMs are refused.
             (8..11, _) => {
                 let vmid = if group == ONE { 900 } else { 901 };
-                if world.pve.guests.remove(&vmid).is_none() {
-                    world.pve.guests.insert(vmid, Guest::stopped("big", host, 64 * GIB));
+                if truth.pve.guests.remove(&vmid).is_none() {
+                    truth.pve.guests.insert(vmid, Guest::stopped("big", host, 64 * GIB));
                 }
             }
             // Nodes that turn unhealthy just as an empty replica is cancelled are one of the known windows.
-            (11..13, _) if !world.judge.given_up.contains_key(TWO) || is_quiet(&mut world) => {
-                world.pve.host("pv1-2").online ^= true;
-                self.down_since = (!world.pve.hosts["pv1-2"].online).then(tokio::time::Instant::now);
+            (11..13, _) if !truth.judge.given_up.contains_key(TWO) || is_quiet(&mut truth) => {
+                truth.pve.host("pv1-2").online ^= true;
+                self.down_since = (!truth.pve.hosts["pv1-2"].online).then(tokio::time::Instant::now);
                 self.replicas
                     .iter_mut()
                     .for_each(|replica| replica.knows_of_outage = false);
             }
-            (13..16, _) => world.controllers.creation_stopped ^= true,
+            (13..16, _) => truth.controllers.creation_stopped ^= true,
             // A pause between a decrement and its effect would suspend Cluster API for longer than is assumed.
             (16, _) => {
-                world.reconcile_fully();
-                world.write(&annotate(
+                truth.reconcile_fully();
+                truth.write(&annotate(
                     "machinedeployments",
                     group,
                     "cluster.x-k8s.io/paused",
                     json!(""),
                 ));
             }
-            (17..20, _) => world.write(&annotate(
+            (17..20, _) => truth.write(&annotate(
                 "machinedeployments",
                 group,
                 "cluster.x-k8s.io/paused",
                 Value::Null,
             )),
             // What follows would race with Cluster API itself, so it waits for a quiet moment.
-            (20..22, Some(machine)) if is_quiet(&mut world) && machine["metadata"]["annotations"][MARK].is_null() => {
-                world.write(&annotate("machines", machine.name(), MARK, json!("yes")));
+            (20..22, Some(machine)) if is_quiet(&mut truth) && machine["metadata"]["annotations"][MARK].is_null() => {
+                truth.write(&annotate("machines", machine.name(), MARK, json!("yes")));
             }
-            (22.., _) if is_quiet(&mut world) => {
+            (22.., _) if is_quiet(&mut truth) => {
                 let is_unjoined = |name: &str| {
-                    let unmarked = world
+                    let unmarked = truth
                         .store
                         .get("machines", name)
                         .is_some_and(|m| !m.is_deleting() && m["metadata"]["annotations"][MARK].is_null());
-                    unmarked && world.store.get("nodes", name).is_none()
+                    unmarked && truth.store.get("nodes", name).is_none()
                 };
-                let vmid = world
+                let vmid = truth
                     .pve
                     .on(host)
                     .find(|(_, guest)| guest.cloning.is_none() && is_unjoined(&guest.name))
                     .map(|(vmid, _)| *vmid);
-                world
+                truth
                     .pve
                     .guests
                     .extend(vmid.map(|vmid| (vmid, Guest::running("somebody-elses", host, GIB))));
@@ -319,14 +326,14 @@ impl History {
 }
 
 /// No call is open, nothing is in the air, and Cluster API has acted on every decrement.
-fn is_quiet(world: &mut super::World) -> bool {
-    let paused = world
+fn is_quiet(truth: &mut super::Truth) -> bool {
+    let paused = truth
         .store
         .all("machinedeployments")
         .any(|group| !group["metadata"]["annotations"]["cluster.x-k8s.io/paused"].is_null());
-    let quiet = world.calls_open == 0 && world.in_the_air == 0 && !paused;
+    let quiet = truth.calls_open == 0 && truth.in_the_air == 0 && !paused;
     if quiet {
-        world.reconcile_fully();
+        truth.reconcile_fully();
     }
     quiet
 }

@@ -9,7 +9,7 @@ use fastrand::Rng;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::{History, World};
+use super::{History, Truth};
 use crate::lab::{
     GIB,
     kube::{Object, Write},
@@ -70,7 +70,7 @@ impl History {
     pub async fn endanger(&mut self, hazards: &[Hazard]) {
         let hazard = hazards[self.rng.usize(0..hazards.len())];
         self.wait().await;
-        self.world.lock().unwrap().bring_on(hazard, &mut self.rng);
+        self.truth.lock().unwrap().bring_on(hazard, &mut self.rng);
         if self.rng.u8(0..4) > 0 {
             self.wait().await;
             self.replicas[0].catch_up(Some(&mut self.rng));
@@ -79,7 +79,7 @@ impl History {
     }
 }
 
-impl World {
+impl Truth {
     fn bring_on(&mut self, hazard: Hazard, rng: &mut Rng) {
         let now = self.now();
         let has_a_node = |guest: &Guest| {

@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use tokio::time;
 
 use super::{
-    History, Seen, World, explore,
+    History, Seen, Truth, explore,
     hazards::Hazard,
     pools::{PoolJudge, STRATEGIES},
 };
@@ -23,7 +23,7 @@ use crate::lab::{
 
 const STEPS: std::ops::RangeInclusive<usize> = 6..=18;
 const NEIGHBOUR: &str = "team1";
-const HOSTS: [&str; 3] = ["pv1-1", "pv1-2", "pv1-3"];
+pub const HOSTS: [&str; 3] = ["pv1-1", "pv1-2", "pv1-3"];
 const CONFIG_MAP: &str = "pve-autoscaler-hosts";
 /// It is opened and cleared at the end, and then holds every worker that there can be.
 const REFUGE: &str = "pv1-2";
@@ -36,45 +36,55 @@ fn source_of(cluster: &str) -> String {
     }
 }
 
-impl World {
+impl Truth {
     /// Each cluster has a worker on the first and the third host, and each host has room for two more.
     fn with_two_clusters(flavour: Flavour) -> Self {
+        let mut truth = Self::with_workers(flavour, |group| u32::from(!group.contains(REFUGE)));
+        for host in HOSTS {
+            truth.pve.leave_room_for(host, 2);
+        }
+        truth.faulty = true;
+        truth
+    }
+
+    /// Two clusters, with so many workers in each host group, and no faults.
+    pub fn with_workers(flavour: Flavour, workers_of: impl Fn(&str) -> u32) -> Self {
         let mut options = Options::with_pools(flavour, &[NEIGHBOUR]);
         options.pve.join(3);
-        let mut world = Self::new(&options);
-        world.neighbour = Some(NEIGHBOUR);
-        world.pool_judge = Some(PoolJudge::default());
-        world.faulty = false;
+        let mut truth = Self::new(&options);
+        truth.neighbour = Some(NEIGHBOUR);
+        truth.pool_judge = Some(PoolJudge::default());
+        truth.faulty = false;
         let states = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": CONFIG_MAP}});
-        world.write(&Write::create(states));
+        truth.write(&Write::create(states));
 
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_time()
             .start_paused(true)
             .build()
             .unwrap();
-        let mut world = runtime.block_on(async {
-            let mut history = History::begin(world, 0).await;
+        let mut truth = runtime.block_on(async {
+            let mut history = History::begin(truth, 0).await;
             history.settle_hosts().await;
-            let groups = history.world.lock().unwrap().host_groups();
-            for group in groups.iter().filter(|group| !group.contains(REFUGE)) {
-                let patch = Write::patch("machinedeployments", group, json!({"spec": {"replicas": 1}}));
-                history.world.lock().unwrap().write(&patch);
+            let groups = history.truth.lock().unwrap().host_groups();
+            for group in &groups {
+                let patch = Write::patch(
+                    "machinedeployments",
+                    group,
+                    json!({"spec": {"replicas": workers_of(group)}}),
+                );
+                history.truth.lock().unwrap().write(&patch);
             }
             history.settle_hosts().await;
-            let mut world = history.world.lock().unwrap().clone();
-            world.start = world.now() + Duration::from_secs(600);
-            world
+            let mut truth = history.truth.lock().unwrap().clone();
+            truth.start = truth.now() + Duration::from_secs(600);
+            truth
         });
-        for host in HOSTS {
-            world.pve.leave_room_for(host, 2);
-        }
-        world.faulty = true;
-        world.store.history.clear();
-        world
+        truth.store.history.clear();
+        truth
     }
 
-    fn declare(&mut self, host: &str, state: Option<&str>) {
+    pub fn declare(&mut self, host: &str, state: Option<&str>) {
         self.write(&Write::patch("configmaps", CONFIG_MAP, json!({"data": {host: state}})));
     }
 
@@ -111,13 +121,13 @@ impl World {
 }
 
 impl History {
-    async fn of_shared_hosts(world: World, seed: u64) -> Seen {
-        let mut history = Self::begin(world, seed).await;
+    async fn of_shared_hosts(truth: Truth, seed: u64) -> Seen {
+        let mut history = Self::begin(truth, seed).await;
         let (surge, unavailable) = STRATEGIES[seed as usize % STRATEGIES.len()];
         for cluster in [CLUSTER, NEIGHBOUR] {
-            let mut world = history.world.lock().unwrap();
-            let strategy = json!({"spec": world.store.flavour.strategy(surge, unavailable)});
-            world.write(&Write::patch("machinedeployments", &source_of(cluster), strategy));
+            let mut truth = history.truth.lock().unwrap();
+            let strategy = json!({"spec": truth.store.flavour.strategy(surge, unavailable)});
+            truth.write(&Write::patch("machinedeployments", &source_of(cluster), strategy));
         }
         history.catch_both_up();
         for _ in 0..history.rng.usize(STEPS) {
@@ -128,14 +138,13 @@ impl History {
                 history.pass(pause).await;
                 history.replicas[0].refresh();
             }
-            history.world.lock().unwrap().check_hosts();
+            history.truth.lock().unwrap().check_hosts();
         }
         history.settle_hosts().await;
-        std::mem::take(&mut history.world.lock().unwrap().judge.seen)
+        std::mem::take(&mut history.truth.lock().unwrap().judge.seen)
     }
 
-    /// A watch can lag by seconds. After a claim's whole lifetime it has either delivered, or been found dead.
-    fn catch_both_up(&mut self) {
+    pub fn catch_both_up(&mut self) {
         for replica in &mut self.replicas {
             replica.catch_up(None);
             replica.cache.publish();
@@ -144,7 +153,7 @@ impl History {
 
     /// Of the cluster whose provider comes first.
     fn group_on(&self, host: &str) -> String {
-        let groups = self.world.lock().unwrap().host_groups();
+        let groups = self.truth.lock().unwrap().host_groups();
         let is_it = |group: &String| cluster_of(group) == self.replicas[0].cluster && group.contains(host);
         groups.into_iter().find(is_it).unwrap()
     }
@@ -174,65 +183,65 @@ impl History {
             55..62 => self.restart(),
             62..68 => self.begin_trouble(),
             68..75 => self.ask_for_a_move_to(host),
-            75..90 => self.world.lock().unwrap().declare(host, Some("draining")),
+            75..90 => self.truth.lock().unwrap().declare(host, Some("draining")),
             _ => {
                 let state = [None, None, Some("cordoned"), Some("unreadable")][self.rng.usize(0..4)];
-                self.world.lock().unwrap().declare(host, state);
+                self.truth.lock().unwrap().declare(host, state);
             }
         }
     }
 
     fn ask_for_a_move_to(&mut self, host: &str) {
         let cluster = self.replicas[0].cluster;
-        let mut world = self.world.lock().unwrap();
-        let machines = world
+        let mut truth = self.truth.lock().unwrap();
+        let machines = truth
             .of_host_groups("machines")
             .filter(|machine| cluster_of(machine.name()) == cluster);
         let chosen = machines.filter(|machine| host_of(machine) != Some(host) && self.rng.bool());
         let moves = Map::from_iter(chosen.map(|machine| (machine["metadata"]["uid"].text().to_owned(), host.into())));
-        let request = json!({"since": world.now(), "moves": moves}).to_string();
-        world.judge.saw("rebalancing");
+        let request = json!({"since": truth.now(), "moves": moves}).to_string();
+        truth.judge.saw("rebalancing");
         let patch = json!({"metadata": {"annotations": {REBALANCE: request}}});
-        world.write(&Write::patch("machinedeployments", &source_of(cluster), patch));
+        truth.write(&Write::patch("machinedeployments", &source_of(cluster), patch));
     }
 
-    async fn scan_both_and_wait(&mut self, seconds: u64) {
-        self.world.lock().unwrap().reconcile_fully();
+    pub async fn scan_both_and_wait(&mut self, seconds: u64) {
+        self.truth.lock().unwrap().reconcile_fully();
         self.catch_both_up();
         time::sleep(Duration::from_millis(100)).await;
         self.replicas.iter().for_each(|replica| replica.refresh());
         time::sleep(Duration::from_secs(5)).await;
-        self.world.lock().unwrap().reconcile_fully();
+        self.truth.lock().unwrap().reconcile_fully();
         time::sleep(Duration::from_secs(seconds)).await;
-        self.world.lock().unwrap().check_hosts();
+        self.truth.lock().unwrap().check_hosts();
     }
 
     /// With the faults over and room to go to, every draining host must empty. Then nothing more may be written.
     async fn settle_hosts(&mut self) {
         self.wait().await;
         {
-            let mut world = self.world.lock().unwrap();
-            world.faulty = false;
-            world.end_hazards();
-            world.declare(REFUGE, None);
-            world.pve.guests.retain(|_, guest| guest.is_node || guest.template);
+            let mut truth = self.truth.lock().unwrap();
+            truth.faulty = false;
+            truth.end_hazards();
+            truth.declare(REFUGE, None);
+            truth.pve.guests.retain(|_, guest| guest.is_node || guest.template);
         }
         for round in 0..120 {
             self.scan_both_and_wait(if round < 40 { 26 } else { 120 }).await;
-            if self.world.lock().unwrap().why_the_hosts_are_unsettled().is_none() {
-                let writes = self.world.lock().unwrap().writes;
+            if self.truth.lock().unwrap().why_the_hosts_are_unsettled().is_none() {
+                let writes = self.truth.lock().unwrap().writes;
                 self.scan_both_and_wait(0).await;
-                return assert_eq!(self.world.lock().unwrap().writes, writes, "there was a write at rest");
+                return assert_eq!(self.truth.lock().unwrap().writes, writes, "there was a write at rest");
             }
         }
-        let why = self.world.lock().unwrap().why_the_hosts_are_unsettled();
+        let why = self.truth.lock().unwrap().why_the_hosts_are_unsettled();
         panic!("it never settled: {why:?}");
     }
 }
 
 #[test]
 fn host_histories_overbook_no_host_and_lose_no_worker() {
-    let starts = [Flavour::Current, Flavour::Legacy].map(World::with_two_clusters);
+    let starts = [Flavour::Current, Flavour::Legacy].map(Truth::with_two_clusters);
     let history = |seed| History::of_shared_hosts(starts[seed as usize % starts.len()].clone(), seed);
     let hard_cases = [
         "Machine replaced",

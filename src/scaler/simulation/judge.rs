@@ -7,7 +7,7 @@ use std::{
 
 use serde_json::Value;
 
-use super::world::{DOOMED, World};
+use super::truth::{DOOMED, Truth};
 use crate::{
     lab::{
         TWO,
@@ -61,7 +61,7 @@ pub fn spend(allowances: &mut BTreeMap<String, u64>, group: &str, amount: u64, o
     *left = left.checked_sub(amount).unwrap_or_else(|| panic!("{otherwise}"));
 }
 
-impl World {
+impl Truth {
     pub fn check(&mut self) {
         self.check_hazards();
         for removed in &self.controllers.removed[self.judge.checked..] {

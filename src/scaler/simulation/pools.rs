@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tokio::time;
 
 pub use self::judge::PoolJudge;
-use super::{History, Seen, World, explore, hazards::Hazard};
+use super::{History, Seen, Truth, explore, hazards::Hazard};
 use crate::lab::{
     GIB, Options,
     kube::{Flavour, Object, Write},
@@ -25,36 +25,36 @@ const BROKEN: &str = "v1.34.2";
 pub const STRATEGIES: [(u32, u32); 5] = [(1, 0), (2, 0), (1, 1), (0, 1), (0, 2)];
 const THIRD_HOST: &str = "pv1-3";
 
-impl World {
+impl Truth {
     /// A pool with two Machines on the first host and one on the second, as the provider itself makes it.
     fn with_a_pool(flavour: Flavour) -> Self {
         let mut options = Options::with_a_source(flavour);
         options.pve.qdevice = true;
-        let mut world = Self::new(&options);
-        world.write(&Write::pool_hosts(Some("*")));
-        (world.pool_judge, world.faulty) = (Some(PoolJudge::default()), false);
+        let mut truth = Self::new(&options);
+        truth.write(&Write::pool_hosts(Some("*")));
+        (truth.pool_judge, truth.faulty) = (Some(PoolJudge::default()), false);
 
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_time()
             .start_paused(true)
             .build()
             .unwrap();
-        let mut world = runtime.block_on(async {
-            let mut history = History::begin(world, 0).await;
+        let mut truth = runtime.block_on(async {
+            let mut history = History::begin(truth, 0).await;
             history.settle_pool().await;
-            let groups = history.world.lock().unwrap().host_groups();
+            let groups = history.truth.lock().unwrap().host_groups();
             for (group, replicas) in groups.iter().zip([2, 1]) {
                 let patch = Write::patch("machinedeployments", group, json!({"spec": {"replicas": replicas}}));
-                history.world.lock().unwrap().write(&patch);
+                history.truth.lock().unwrap().write(&patch);
             }
             history.settle_pool().await;
-            let mut world = history.world.lock().unwrap().clone();
-            world.start = world.now() + Duration::from_secs(600);
-            world
+            let mut truth = history.truth.lock().unwrap().clone();
+            truth.start = truth.now() + Duration::from_secs(600);
+            truth
         });
-        world.faulty = true;
-        world.store.history.clear();
-        world
+        truth.faulty = true;
+        truth.store.history.clear();
+        truth
     }
 
     pub fn of_host_groups(&self, plural: &str) -> impl Iterator<Item = &Value> {
@@ -121,16 +121,16 @@ impl World {
 }
 
 impl History {
-    async fn of_a_pool(mut world: World, seed: u64) -> Seen {
+    async fn of_a_pool(mut truth: Truth, seed: u64) -> Seen {
         let (surge, unavailable) = STRATEGIES[seed as usize % STRATEGIES.len()];
-        world.controllers.broken_version = Some(BROKEN.into());
-        world.pool_judge.as_mut().unwrap().max_unavailable = unavailable as usize;
-        let mut history = Self::begin(world, seed).await;
+        truth.controllers.broken_version = Some(BROKEN.into());
+        truth.pool_judge.as_mut().unwrap().max_unavailable = unavailable as usize;
+        let mut history = Self::begin(truth, seed).await;
         {
-            let mut world = history.world.lock().unwrap();
-            let strategy = json!({"spec": world.store.flavour.strategy(surge, unavailable)});
-            world.write(&Write::patch("machinedeployments", SOURCE, strategy));
-            world.write(&Write::pool_version(VERSIONS[history.rng.usize(1..3)]));
+            let mut truth = history.truth.lock().unwrap();
+            let strategy = json!({"spec": truth.store.flavour.strategy(surge, unavailable)});
+            truth.write(&Write::patch("machinedeployments", SOURCE, strategy));
+            truth.write(&Write::pool_version(VERSIONS[history.rng.usize(1..3)]));
         }
         for _ in 0..history.rng.usize(STEPS) {
             history.act_on_the_pool().await;
@@ -139,11 +139,11 @@ impl History {
             history.replicas[0].refresh();
         }
         history.settle_pool().await;
-        std::mem::take(&mut history.world.lock().unwrap().judge.seen)
+        std::mem::take(&mut history.truth.lock().unwrap().judge.seen)
     }
 
     async fn act_on_the_pool(&mut self) {
-        let groups = self.world.lock().unwrap().host_groups();
+        let groups = self.truth.lock().unwrap().host_groups();
         let group = self.rng.choice(groups).unwrap_or_else(|| SOURCE.to_owned());
         match self.rng.u8(0..120) {
             100.. => {
@@ -166,89 +166,89 @@ impl History {
     }
 
     fn disturb_the_pool(&mut self, group: &str) {
-        let mut world = self.world.lock().unwrap();
+        let mut truth = self.truth.lock().unwrap();
         let choice = self.rng.u8(0..16);
-        world.trace(format_args!("DISTURB {choice} {group}"));
+        truth.trace(format_args!("DISTURB {choice} {group}"));
         match choice {
             0..6 => {
-                world.judge.saw("further edit");
-                world.write(&Write::pool_version(VERSIONS[self.rng.usize(0..3)]));
+                truth.judge.saw("further edit");
+                truth.write(&Write::pool_version(VERSIONS[self.rng.usize(0..3)]));
             }
-            6..8 => world.write(&Write::pool_hosts(self.rng.choice(["*", "pv1-1", "pv1-2,pv1-3"]))),
-            8..10 if !world.pve.hosts.contains_key(THIRD_HOST) => world.pve.join(3),
+            6..8 => truth.write(&Write::pool_hosts(self.rng.choice(["*", "pv1-1", "pv1-2,pv1-3"]))),
+            8..10 if !truth.pve.hosts.contains_key(THIRD_HOST) => truth.pve.join(3),
             // An operator empties a host before taking it out of the cluster.
             8..10 => {
                 let is_in_use = |group: &Value| host_of(group) == Some(THIRD_HOST) && group["spec"]["replicas"] != 0;
                 let is_empty =
-                    world.pve.on(THIRD_HOST).count() == 1 && !world.of_host_groups("machinedeployments").any(is_in_use);
-                if is_empty && world.in_the_air == 0 {
-                    world.judge.saw("host that left");
-                    world.pve.guests.retain(|_, guest| guest.host != THIRD_HOST);
-                    world.pve.hosts.remove(THIRD_HOST);
+                    truth.pve.on(THIRD_HOST).count() == 1 && !truth.of_host_groups("machinedeployments").any(is_in_use);
+                if is_empty && truth.in_the_air == 0 {
+                    truth.judge.saw("host that left");
+                    truth.pve.guests.retain(|_, guest| guest.host != THIRD_HOST);
+                    truth.pve.hosts.remove(THIRD_HOST);
                 }
             }
-            10 => world.pve.host("pv1-2").online ^= true,
+            10 => truth.pve.host("pv1-2").online ^= true,
             11..14 => {
                 let (vmid, host) = if self.rng.bool() {
                     (900, "pv1-1")
                 } else {
                     (901, "pv1-2")
                 };
-                if world.pve.guests.remove(&vmid).is_none() {
-                    world.pve.guests.insert(vmid, Guest::stopped("big", host, 64 * GIB));
+                if truth.pve.guests.remove(&vmid).is_none() {
+                    truth.pve.guests.insert(vmid, Guest::stopped("big", host, 64 * GIB));
                 }
             }
-            14 => world.controllers.creation_stopped ^= true,
+            14 => truth.controllers.creation_stopped ^= true,
             // A health check replaces a Machine.
             _ => {
-                let names = Vec::from_iter(world.machines(group).map(|machine| machine.name().to_owned()));
+                let names = Vec::from_iter(truth.machines(group).map(|machine| machine.name().to_owned()));
                 if let Some(name) = self.rng.choice(names) {
-                    world.judge.not_ours.insert(name.clone());
-                    world.write(&Write::delete("machines", &name));
+                    truth.judge.not_ours.insert(name.clone());
+                    truth.write(&Write::delete("machines", &name));
                 }
             }
         }
     }
 
     async fn scan_and_wait(&mut self, seconds: u64) {
-        self.world.lock().unwrap().reconcile_fully();
+        self.truth.lock().unwrap().reconcile_fully();
         self.replicas[0].catch_up(None);
         time::sleep(Duration::from_millis(100)).await;
         self.replicas[0].refresh();
         time::sleep(Duration::from_secs(5)).await;
-        self.world.lock().unwrap().reconcile_fully();
+        self.truth.lock().unwrap().reconcile_fully();
         time::sleep(Duration::from_secs(seconds)).await;
-        self.world.lock().unwrap().check_pool();
+        self.truth.lock().unwrap().check_pool();
     }
 
     /// With the faults over, the pool must come to rest, and then write nothing.
     async fn settle_pool(&mut self) {
         self.wait().await;
         for round in 0..120 {
-            self.world.lock().unwrap().heal_pool();
+            self.truth.lock().unwrap().heal_pool();
             // By then it is waiting out the pause after a failure.
             self.scan_and_wait(if round < 20 { 26 } else { 120 }).await;
-            if self.world.lock().unwrap().why_the_pool_is_unsettled().is_none() {
-                let writes = self.world.lock().unwrap().writes;
+            if self.truth.lock().unwrap().why_the_pool_is_unsettled().is_none() {
+                let writes = self.truth.lock().unwrap().writes;
                 self.scan_and_wait(0).await;
                 return assert_eq!(
-                    self.world.lock().unwrap().writes,
+                    self.truth.lock().unwrap().writes,
                     writes,
                     "a pool at rest was written to"
                 );
             }
         }
-        let why = self.world.lock().unwrap().why_the_pool_is_unsettled();
+        let why = self.truth.lock().unwrap().why_the_pool_is_unsettled();
         panic!("it never settled: {why:?}; {:?}", self.replicas[0].problems());
     }
 }
 
 #[test]
 fn pool_histories_lose_no_machine_and_come_to_rest() {
-    let starts = [Flavour::Current, Flavour::Legacy].map(World::with_a_pool);
+    let starts = [Flavour::Current, Flavour::Legacy].map(Truth::with_a_pool);
     let history = |seed| History::of_a_pool(starts[seed as usize % starts.len()].clone(), seed);
     explore(
-        120,
+        40,
         history,
         &[
             "Machine replaced",

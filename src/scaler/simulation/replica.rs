@@ -1,4 +1,4 @@
-//! One provider process: the real cache, poller, writer and API client, over a network that misbehaves.
+//! One provider process: the real cache, poller, writer and API client with their loops, over a network that misbehaves.
 
 use std::{
     collections::BTreeMap,
@@ -13,9 +13,9 @@ use fastrand::Rng;
 use http::Method;
 use jiff::SignedDuration;
 use serde_json::Value;
-use tokio::time;
+use tokio::{task::JoinSet, time};
 
-use super::{Shared, trouble::SimulatedPve};
+use super::{Shared, trouble::SimulatedPve, truth::LONGEST_LAG};
 use crate::{
     capi::{Api, HttpRequest, Scope, Transport, Trouble},
     lab::{
@@ -24,7 +24,7 @@ use crate::{
     },
     model::observed::{
         clocks::{ApiClock, ApiClocks},
-        inventory::{Change, Kind},
+        inventory::{Change, Kind, Outage, OutageCause},
         neighbours::LEDGER_KINDS,
         policy::Policy,
     },
@@ -32,6 +32,8 @@ use crate::{
     pve::Poller,
     scaler::{Cache, Neighbours, Writer},
 };
+
+const POLL_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Seconds by which a replica's clock can be ahead of the API server's.
 const SKEWS: [i64; 6] = [0, 0, 10, -10, 150, -150];
@@ -63,7 +65,7 @@ pub struct Replica {
     watches: Vec<Watch>,
     pub cache: Arc<Cache>,
     pub writer: Arc<Writer>,
-    api: Arc<Api>,
+    pub api: Arc<Api>,
     link: Arc<Link>,
     /// How far each watch has got, by its place among them.
     watched: BTreeMap<usize, u64>,
@@ -71,33 +73,36 @@ pub struct Replica {
     troubles: BTreeMap<Kind, Trouble>,
     /// When the process began, until those have been listed.
     starting_since: Option<time::Instant>,
-    poller: Arc<Poller<SimulatedPve>>,
-    has_polled: bool,
+    pub poller: Arc<Poller<SimulatedPve>>,
+    /// They end with it.
+    _loops: JoinSet<()>,
+    /// Stands for cluster-autoscaler's connection.
+    caller: Arc<()>,
     /// It has seen that a host is down, and that host has been ever since.
     pub knows_of_outage: bool,
 }
 
 struct Link {
-    world: Shared,
+    truth: Shared,
 
     killed: AtomicBool,
 }
 
 impl Replica {
-    pub fn start(world: &Shared, cluster: &'static str) -> Self {
-        let skew = SignedDuration::from_secs(SKEWS[world.lock().unwrap().rng.usize(0..SKEWS.len())]);
+    pub fn start(truth: &Shared, cluster: &'static str) -> Self {
+        let skew = SignedDuration::from_secs(SKEWS[truth.lock().unwrap().rng.usize(0..SKEWS.len())]);
         if !skew.is_zero() {
-            world.lock().unwrap().judge.saw("skewed clock");
+            truth.lock().unwrap().judge.saw("skewed clock");
         }
-        let (start, started) = (world.lock().unwrap().now() + skew, time::Instant::now());
+        let (start, started) = (truth.lock().unwrap().now() + skew, time::Instant::now());
         let clock: Clock = Arc::new(move || start + started.elapsed());
         let servers = ApiClock {
             ahead: -skew,
             ..ApiClock::default()
         };
-        let poller = Poller::new(SimulatedPve(world.clone()), Duration::from_secs(10)).with_clock(clock.clone());
+        let poller = Poller::new(SimulatedPve(truth.clone()), POLL_INTERVAL).with_clock(clock.clone());
         let poller = Arc::new(poller);
-        let is_shared = world.lock().unwrap().neighbour.is_some();
+        let is_shared = truth.lock().unwrap().neighbour.is_some();
         let policy = Policy {
             all_namespaces: is_shared,
             shared_namespace: "default".into(),
@@ -110,11 +115,11 @@ impl Replica {
             workload: servers,
         }));
         let link = Arc::new(Link {
-            world: world.clone(),
+            truth: truth.clone(),
             killed: AtomicBool::new(false),
         });
         let api = Arc::new(Api::new(link.clone(), link.clone(), &cache.policy));
-        let flavour = world.lock().unwrap().store.flavour;
+        let flavour = truth.lock().unwrap().store.flavour;
         for (kind, plural) in KINDS {
             let versions = ["v1", "v1alpha1", "v1alpha2", "v1beta1", "v1beta2"];
             api.versions().insert(
@@ -127,11 +132,27 @@ impl Replica {
         }
 
         let writer = Arc::new(Writer::new(cache.clone(), api.clone(), poller.clone(), drop));
+        let mut loops = JoinSet::new();
+        let (polling, targets) = (poller.clone(), cache.poll_targets());
+        loops.spawn(async move { polling.run(targets).await });
+        loops.spawn(cache.clone().keep_publishing(POLL_INTERVAL / 2, drop));
+        loops.spawn(writer.clone().do_chores());
+
         let mut watches = Vec::from(KINDS.map(|(kind, plural)| (kind, plural, Scope::Own)));
         if is_shared {
             let of_the_ledger = KINDS.into_iter().filter(|(kind, _)| LEDGER_KINDS.contains(kind));
             watches.extend(of_the_ledger.map(|(kind, plural)| (kind, plural, Scope::OtherNamespaces)));
             watches.extend(SHARED_KINDS.map(|(kind, plural)| (kind, plural, Scope::Own)));
+        }
+        for &kind in Kind::ALL
+            .iter()
+            .filter(|kind| watches.iter().all(|(watched, ..)| watched != *kind))
+        {
+            let outage = Outage {
+                cause: OutageCause::NotInstalled,
+                message: String::new(),
+            };
+            cache.observe(Change::Unavailable(kind, outage));
         }
         Self {
             cluster,
@@ -144,7 +165,8 @@ impl Replica {
             troubles: BTreeMap::new(),
             starting_since: Some(started),
             poller,
-            has_polled: false,
+            _loops: loops,
+            caller: Arc::default(),
             knows_of_outage: false,
         }
     }
@@ -152,7 +174,7 @@ impl Replica {
     /// Each watch delivers some of its backlog, or with no `rng` all. Kinds overtake each other.
     pub fn catch_up(&mut self, mut rng: Option<&mut Rng>) {
         let mut changes = Vec::new();
-        let mut world = self.link.world.lock().unwrap();
+        let mut truth = self.link.truth.lock().unwrap();
         // One spell can follow another. A provider that is refused for so long at its start exits, and is started again.
         if self
             .starting_since
@@ -169,7 +191,7 @@ impl Replica {
             };
             if kind.is_optional() && scope == Scope::Own {
                 let trouble = self.troubles.entry(kind).or_default();
-                if let Err(error) = world.kubernetes_delay() {
+                if let Err(error) = truth.kubernetes_delay() {
                     deliver(Change::Unavailable(kind, trouble.failed(&error, false)));
                     self.watched.remove(&place);
                     continue;
@@ -178,10 +200,10 @@ impl Replica {
                 self.starting_since = None;
             }
             let parse = |object: &Value| self.api.parser.parse(kind, object);
-            let Some(events) = self.watched.get(&place).and_then(|version| world.store.since(*version)) else {
+            let Some(events) = self.watched.get(&place).and_then(|version| truth.store.since(*version)) else {
                 deliver(Change::Listed {
                     kind,
-                    objects: world
+                    objects: truth
                         .store
                         .all(plural)
                         .filter(|object| is_watched(object))
@@ -189,13 +211,13 @@ impl Replica {
                         .collect(),
                     requested: (self.cache.clock)(),
                 });
-                self.watched.insert(place, world.store.version);
+                self.watched.insert(place, truth.store.version);
                 continue;
             };
             let share = rng
                 .as_mut()
                 .map_or(usize::MAX, |rng| [0, 1, 3, usize::MAX][rng.usize(0..4)]);
-            let mut reached = world.store.version;
+            let mut reached = truth.store.version;
             for (index, event) in events
                 .filter(|event| event.plural == plural && is_watched(&event.object))
                 .enumerate()
@@ -213,19 +235,12 @@ impl Replica {
             }
             self.watched.insert(place, reached);
         }
-        drop(world);
+        drop(truth);
         for (scope, change) in changes {
             match scope {
                 Scope::Own => self.cache.observe(change),
                 Scope::OtherNamespaces => Neighbours(&self.cache).observe(change),
             }
-        }
-
-        if !self.has_polled || rng.is_none_or(|rng| rng.u8(0..12) == 0) {
-            self.has_polled = true;
-            let poller = self.poller.clone();
-            let targets = self.cache.publish().poll_targets.clone();
-            tokio::spawn(async move { poller.read_once(&targets).await });
         }
     }
 
@@ -242,8 +257,12 @@ impl Replica {
     }
 
     pub fn refresh(&self) {
-        let snapshot = self.cache.begin_scan();
-        self.writer.begin_upkeep(&snapshot);
+        self.cache.begin_scan(Arc::<()>::downgrade(&self.caller));
+    }
+
+    /// cluster-autoscaler exits when it loses its lease.
+    pub fn hang_up(&mut self) {
+        self.caller = Arc::default();
     }
 }
 
@@ -256,29 +275,29 @@ impl Drop for Replica {
 
 impl Link {
     fn roll(&self, range: std::ops::Range<u64>) -> u64 {
-        self.world.lock().unwrap().rng.u64(range)
+        self.truth.lock().unwrap().rng.u64(range)
     }
 }
 
-/// A write that is judged wrong panics here, which poisons the world and so fails the history.
-fn land(world: &Shared, method: &Method, path: &str, body: &Value) -> Result<String, ApiError> {
-    let mut world = world.lock().unwrap();
-    let now = world.now();
-    let old = (method != Method::GET).then(|| world.store.handle("GET", path, &Value::Null, now).1);
-    let (code, reply) = world.store.handle(method.as_str(), path, body, now);
+/// A write that is judged wrong panics here, which poisons the truth and so fails the history.
+fn land(truth: &Shared, method: &Method, path: &str, body: &Value) -> Result<String, ApiError> {
+    let mut truth = truth.lock().unwrap();
+    let now = truth.now();
+    let old = (method != Method::GET).then(|| truth.store.handle("GET", path, &Value::Null, now).1);
+    let (code, reply) = truth.store.handle(method.as_str(), path, body, now);
     if let Some(old) = old {
         // The object may be gone, and then `old` is a refusal with no name.
         let name = old["metadata"]["name"].text_or_empty();
-        world.trace(format_args!("PROVIDER {method} {name} {body} -> {code}"));
-        world.writes += 1;
-        let is_judged = code == 200 && world.note_write(method.as_str(), &old, &reply);
+        truth.trace(format_args!("PROVIDER {method} {name} {body} -> {code}"));
+        truth.writes += 1;
+        let is_judged = code == 200 && truth.note_write(method.as_str(), &old, &reply);
         match code {
             _ if is_judged => {}
-            200 if old["kind"] == "Lease" => world.judge.saw("claim"),
-            409 if path.contains("/leases") => world.judge.saw("claim that lost a race"),
-            200 if world.pool_judge.is_some() => world.judge_pool_write(method.as_str(), &old, &reply),
-            200 => world.judge_write(method.as_str(), &old, &reply),
-            409 => world.judge.saw("conflict"),
+            200 if old["kind"] == "Lease" => truth.judge.saw("claim"),
+            409 if path.contains("/leases") => truth.judge.saw("claim that lost a race"),
+            200 if truth.pool_judge.is_some() => truth.judge_pool_write(method.as_str(), &old, &reply),
+            200 => truth.judge_write(method.as_str(), &old, &reply),
+            409 => truth.judge.saw("conflict"),
             _ => {}
         }
     }
@@ -286,6 +305,16 @@ fn land(world: &Shared, method: &Method, path: &str, body: &Value) -> Result<Str
         Ok(reply.to_string())
     } else {
         Err(ApiError::from_status(code, reply["message"].text()))
+    }
+}
+
+/// A chore can write while the history only waits. Cluster API does not sleep through that.
+async fn reconcile_in_time(truth: Shared) {
+    let written = truth.lock().unwrap().now();
+    time::sleep(LONGEST_LAG).await;
+    let mut truth = truth.lock().unwrap();
+    if truth.reconciled <= written {
+        truth.reconcile_fully();
     }
 }
 
@@ -299,8 +328,8 @@ impl Transport for Link {
             if self.killed.load(Ordering::SeqCst) {
                 return std::future::pending().await;
             }
-            let slowness = self.world.lock().unwrap().kubernetes_delay()?;
-            let faulty = self.world.lock().unwrap().faulty;
+            let slowness = self.truth.lock().unwrap().kubernetes_delay()?;
+            let faulty = self.truth.lock().unwrap().faulty;
             let fate = if faulty {
                 self.roll(0..if method == Method::GET { 120 } else { 16 })
             } else {
@@ -308,16 +337,18 @@ impl Transport for Link {
             };
             // A request travels on whether or not its sender waits, for as long as the server's timeout allows.
             let delay = slowness / 2 + Duration::from_millis(self.roll(1..if fate == 0 { 3000 } else { 200 }));
-            let world = self.world.clone();
-            world.lock().unwrap().in_the_air += 1;
+            let truth = self.truth.clone();
+            truth.lock().unwrap().in_the_air += 1;
             let landing = tokio::spawn(async move {
                 time::sleep(delay).await;
-                world.lock().unwrap().in_the_air -= 1;
+                truth.lock().unwrap().in_the_air -= 1;
                 if fate == 1 {
-                    lost()
-                } else {
-                    land(&world, &method, &path, &body.unwrap_or_default())
+                    return lost();
                 }
+                if method != Method::GET {
+                    tokio::spawn(reconcile_in_time(truth.clone()));
+                }
+                land(&truth, &method, &path, &body.unwrap_or_default())
             });
             if fate == 2 {
                 return lost();
@@ -325,7 +356,7 @@ impl Transport for Link {
             let reply = landing.await.unwrap();
             time::sleep(slowness / 2 + Duration::from_millis(self.roll(1..100))).await;
             if fate == 3 {
-                self.world.lock().unwrap().judge.saw("lost reply");
+                self.truth.lock().unwrap().judge.saw("lost reply");
                 return lost();
             }
             reply

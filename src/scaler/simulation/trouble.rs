@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde_json::json;
 use tokio::time;
 
-use super::{Shared, world::World};
+use super::{Shared, truth::Truth};
 use crate::{
     model::observed::pve::{ErrorKind, PveError},
     ports::ApiError,
@@ -33,7 +33,7 @@ pub struct Spell {
 
 impl Spell {
     /// Of one to six seconds.
-    pub fn random(rng: &mut Rng, world: &World) -> Self {
+    pub fn random(rng: &mut Rng, truth: &Truth) -> Self {
         let slow = Trouble::Slow(Duration::from_millis(rng.u64(200..2000)));
         let all = [
             slow,
@@ -44,19 +44,19 @@ impl Spell {
             Trouble::Forbidden,
         ];
         // A history has long gaps with no reading, across which two brief 403s would rightly look like a lasting one.
-        let choices = if world.age() < Duration::from_secs(280) {
+        let choices = if truth.age() < Duration::from_secs(280) {
             all.len()
         } else {
             all.len() - 1
         };
         Self {
             trouble: all[rng.usize(0..choices)],
-            until: world.now() + Duration::from_millis(rng.u64(1000..6000)),
+            until: truth.now() + Duration::from_millis(rng.u64(1000..6000)),
         }
     }
 }
 
-impl World {
+impl Truth {
     fn trouble(&self, spell: Option<Spell>) -> Option<Trouble> {
         let spell = spell.filter(|spell| self.faulty && self.now() < spell.until)?;
         Some(spell.trouble)
@@ -82,34 +82,36 @@ impl World {
 pub struct SimulatedPve(pub Shared);
 
 impl pve::Api for SimulatedPve {
-    async fn get(&self, path: &[&str], query: Option<&str>) -> Result<String, PveError> {
-        let error = |kind| PveError {
-            kind,
-            message: "simulated".into(),
-        };
-        let (trouble, reply) = {
-            let mut world = self.0.lock().unwrap();
-            let now = world.now();
-            let trouble = world.trouble(world.pve_spell);
-            let reply = world.pve.get("pv1-1", path, query.unwrap_or_default(), now);
-            let mut reply = reply.map(|data| json!({"data": data}).to_string());
-            if let (Some(Trouble::Garbled), Ok(body)) = (trouble, &mut reply) {
-                world.judge.saw("garbled reply");
-                match world.rng.u8(0..4) {
-                    0 => body.truncate(body.len() / 2),
-                    1 => *body = r#"{"data":null}"#.into(),
-                    _ => {}
+    fn get<'a>(&'a self, path: &'a [&str], query: Option<&'a str>) -> pve::Reply<'a> {
+        Box::pin(async move {
+            let error = |kind| PveError {
+                kind,
+                message: "simulated".into(),
+            };
+            let (trouble, reply) = {
+                let mut truth = self.0.lock().unwrap();
+                let now = truth.now();
+                let trouble = truth.trouble(truth.pve_spell);
+                let reply = truth.pve.get("pv1-1", path, query.unwrap_or_default(), now);
+                let mut reply = reply.map(|data| json!({"data": data}).to_string());
+                if let (Some(Trouble::Garbled), Ok(body)) = (trouble, &mut reply) {
+                    truth.judge.saw("garbled reply");
+                    match truth.rng.u8(0..4) {
+                        0 => body.truncate(body.len() / 2),
+                        1 => *body = r#"{"data":null}"#.into(),
+                        _ => {}
+                    }
                 }
+                (trouble, reply.map_err(|_| error(ErrorKind::Unreachable)))
+            };
+            match trouble {
+                Some(Trouble::Slow(delay)) => time::sleep(delay).await,
+                Some(Trouble::Throttling) => return Err(error(ErrorKind::Other)),
+                Some(Trouble::Unauthorized) => return Err(error(ErrorKind::Unauthorized)),
+                Some(Trouble::Forbidden) => return Err(error(ErrorKind::Forbidden)),
+                Some(Trouble::Garbled) | None => {}
             }
-            (trouble, reply.map_err(|_| error(ErrorKind::Unreachable)))
-        };
-        match trouble {
-            Some(Trouble::Slow(delay)) => time::sleep(delay).await,
-            Some(Trouble::Throttling) => return Err(error(ErrorKind::Other)),
-            Some(Trouble::Unauthorized) => return Err(error(ErrorKind::Unauthorized)),
-            Some(Trouble::Forbidden) => return Err(error(ErrorKind::Forbidden)),
-            Some(Trouble::Garbled) | None => {}
-        }
-        reply
+            reply
+        })
     }
 }

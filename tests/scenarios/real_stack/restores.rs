@@ -7,7 +7,7 @@ use pve_autoscaler::lab::{
     process::supplied,
 };
 
-use super::{apply, cluster_class};
+use super::{apply, cluster_class, kubectl};
 use crate::{
     pools::{expect_host_groups, scan_until},
     support::*,
@@ -38,28 +38,37 @@ async fn restore(lab: &Lab) {
     pause_cluster(lab, true).await;
     let mut backup = Vec::new();
     for plural in RESTORED {
-        until("its controller has stopped", async || {
-            lab.kube
-                .list(plural)
-                .await
-                .iter()
-                .all(|object| has_condition(object, "Paused", "True"))
-        })
-        .await;
+        for object in lab.kube.list(plural).await {
+            // The Machines' controller does not look at them for a pause alone.
+            let name = object.name();
+            lab.kube.annotate(plural, name, "lab.invalid/backup", Some("1")).await;
+            until(&format!("{name} of {plural} is paused"), async || {
+                has_condition(&lab.kube.get(plural, name).await.unwrap(), "Paused", "True")
+            })
+            .await;
+        }
         backup.extend(lab.kube.list(plural).await.into_iter().map(|object| (plural, object)));
     }
     for (plural, object) in &backup {
         let name = object.name();
-        lab.kube
-            .patch(plural, name, json!({"metadata": {"finalizers": null}}))
-            .await;
         lab.kube
             .write(Write {
                 body: json!({"propagationPolicy": "Orphan"}),
                 ..Write::delete(plural, name)
             })
             .await;
-        until("it is gone", async || lab.kube.get(plural, name).await.is_none()).await;
+        until("its dependents have been let go", async || {
+            let object = lab.kube.get(plural, name).await.unwrap_or_default();
+            !object["metadata"]["finalizers"]
+                .list_or_empty()
+                .contains(&json!("orphan"))
+        })
+        .await;
+        if lab.kube.get(plural, name).await.is_some() {
+            lab.kube
+                .patch(plural, name, json!({"metadata": {"finalizers": null}}))
+                .await;
+        }
     }
     for (plural, object) in backup {
         let is_a_host_group = plural == DEPLOYMENTS && pool::host_of(&object).is_some();
@@ -86,29 +95,83 @@ async fn restore(lab: &Lab) {
     }
 }
 
+/// With a worker on each of two hosts. The release has stopped by then.
+async fn make_a_released_pool(lab: &Lab) {
+    let mut release: Command = lab.command(&supplied("RELEASED_BIN"));
+    let released = Provider::start(lab, release.arg("serve")).await;
+    for group in expect_host_groups(lab, &released, &["pv1-1", "pv1-2"]).await {
+        populate(lab, &released, &group, 1).await;
+    }
+}
+
+async fn workers(lab: &Lab) -> BTreeSet<String> {
+    let machines = lab.kube.list("machines").await;
+    let living = machines.iter().filter(|machine| !machine.is_deleting());
+    living.map(|machine| machine.name().to_owned()).collect()
+}
+
+/// With `OnDelete` the source adopts the sets, and leaves their Machines alone for now.
+#[tokio::test]
+#[ignore = "needs the real stack and RELEASED_BIN"]
+async fn the_printed_command_gives_an_adopted_set_back_with_its_workers() {
+    let (lab, _managers) = cluster_class::cluster(json!({MIN_SIZE: "0", MAX_SIZE: "20", POOL_HOSTS: "*"})).await;
+    make_a_released_pool(&lab).await;
+    let mut topology = lab.kube.get("clusters", CLUSTER).await.unwrap()["spec"]["topology"].clone();
+    topology["workers"]["machineDeployments"][0]["rollout"] = json!({"strategy": {"type": "OnDelete"}});
+    lab.kube
+        .patch("clusters", CLUSTER, json!({"spec": {"topology": topology}}))
+        .await;
+    let source = cluster_class::workers(&lab).await;
+    until("the source has that strategy", async || {
+        lab.kube.get(DEPLOYMENTS, &source).await.unwrap()["spec"]
+            .to_string()
+            .contains("OnDelete")
+    })
+    .await;
+    let before = workers(&lab).await;
+
+    restore(&lab).await;
+    until("each host group has made a second worker", async || {
+        workers(&lab).await.len() == before.len() + 2
+    })
+    .await;
+    let status: Value = serde_json::from_str(&run(command(&lab, &["status", "--json"])).await.out).unwrap();
+    let problems = status["problems"]
+        .list()
+        .iter()
+        .filter(|problem| problem["code"] == "wrong-owner");
+    for problem in problems {
+        let printed = problem["fix"]
+            .text()
+            .strip_prefix("Give it back at once: kubectl ")
+            .unwrap();
+        kubectl(
+            &lab,
+            &Vec::from_iter(printed.split(' ').map(|word| word.trim_matches('\''))),
+        )
+        .await;
+    }
+    until("only the first workers are left", async || {
+        workers(&lab).await == before
+    })
+    .await;
+}
+
 #[tokio::test]
 #[ignore = "needs the real stack and RELEASED_BIN"]
 async fn a_released_cluster_class_pool_loses_no_worker_to_our_upgrade_and_a_restore() {
     let annotations = json!({MIN_SIZE: "0", MAX_SIZE: "20", POOL_HOSTS: "*"});
     let (lab, _managers) = cluster_class::cluster(annotations.clone()).await;
     let source = cluster_class::workers(&lab).await;
-    let mut release: Command = lab.command(&supplied("RELEASED_BIN"));
-    let released = Provider::start(&lab, release.arg("serve")).await;
-    let groups = expect_host_groups(&lab, &released, &["pv1-1", "pv1-2"]).await;
-    for group in &groups {
-        populate(&lab, &released, group, 1).await;
-    }
-    drop(released);
-    let workers = async || {
-        let machines = lab.of_host_groups("machines").await;
-        let living = machines.iter().filter(|machine| !machine.is_deleting());
-        BTreeSet::from_iter(living.map(|machine| machine.name().to_owned()))
-    };
-    let before = workers().await;
+    make_a_released_pool(&lab).await;
+    let before = workers(&lab).await;
     let exposed_sets = async || {
         let sets = lab.of_host_groups("machinesets").await;
-        sets.iter()
-            .filter(|set| set["metadata"].to_string().contains("topology.cluster.x-k8s.io"))
+        let marks = sets
+            .iter()
+            .map(|set| json!([set["metadata"]["labels"], set["metadata"]["finalizers"]]));
+        marks
+            .filter(|marks| marks.to_string().contains("topology.cluster.x-k8s.io"))
             .count()
     };
     assert_eq!(exposed_sets().await, 2);
@@ -131,7 +194,7 @@ async fn a_released_cluster_class_pool_loses_no_worker_to_our_upgrade_and_a_rest
     expect_host_groups(&lab, provider, &["pv1-1", "pv1-2"]).await;
     until("both workers are ready", async || lab.ready_workers().await == 2).await;
     assert_eq!(
-        (workers().await, lab.of_host_groups("machinesets").await.len()),
+        (workers(&lab).await, lab.of_host_groups("machinesets").await.len()),
         (before, 2)
     );
     cluster_class::expect_health_check_of(&lab, &lab.of_host_groups("machines").await).await;

@@ -10,30 +10,26 @@ use foldhash::HashMap;
 use super::{BudgetKey, Demand, MAX_STEPS, Replay, Spent};
 
 /// A group that wants a share.
-pub struct Claimant<'a> {
+pub struct Sharer<'a> {
     pub demand: &'a Demand,
     /// How many VMs it would have room for if it were alone.
     pub headroom: u32,
 }
 
-/// Each claimant's share. Rivals take one VM each in turn until none can, and `scan` decides who goes first, so that
+/// Each sharer's share. Rivals take one VM each in turn until none can, and `scan` decides who goes first, so that
 /// an odd unit goes to another group in every scan.
-pub fn divide(claimants: &[Claimant<'_>], scan: u64) -> Vec<u32> {
-    let mut shares = Vec::from_iter(claimants.iter().map(|claimant| claimant.headroom));
-    for rivals in rivalries(claimants) {
+pub fn divide(sharers: &[Sharer<'_>], scan: u64) -> Vec<u32> {
+    let mut shares = Vec::from_iter(sharers.iter().map(|sharer| sharer.headroom));
+    for rivals in rivalries(sharers) {
         let first = usize::try_from(scan % rivals.len() as u64).unwrap_or(0);
         let mut rivals = Vec::from_iter(rivals);
         rivals.rotate_left(first);
 
-        let mut replays = Vec::from_iter(
-            rivals
-                .iter()
-                .map(|index| (*index, Replay::new(claimants[*index].demand))),
-        );
+        let mut replays = Vec::from_iter(rivals.iter().map(|index| (*index, Replay::new(sharers[*index].demand))));
         let mut spent = Spent::default();
         while !replays.is_empty() {
             replays.retain_mut(|(index, replay)| {
-                let wants_more = replay.placed() < claimants[*index].headroom.min(MAX_STEPS);
+                let wants_more = replay.placed() < sharers[*index].headroom.min(MAX_STEPS);
                 let got_one = wants_more && replay.place_one(&mut spent, |_| true);
                 shares[*index] = replay.placed();
                 got_one
@@ -50,15 +46,15 @@ struct Contest {
     users: BTreeSet<usize>,
 }
 
-/// The sets of claimants, by index, that are linked by budgets too small for all their users. If A and B share a host
-/// and B and C share a store, all three are rivals. A claimant with no rival is in no set, and keeps its headroom.
-fn rivalries(claimants: &[Claimant<'_>]) -> Vec<BTreeSet<usize>> {
+/// The sets of sharers, by index, that are linked by budgets too small for all their users. If A and B share a host
+/// and B and C share a store, all three are rivals. A sharer with no rival is in no set, and keeps its headroom.
+fn rivalries(sharers: &[Sharer<'_>]) -> Vec<BTreeSet<usize>> {
     let mut contests: HashMap<&BudgetKey, Contest> = HashMap::default();
-    for (index, claimant) in claimants.iter().enumerate() {
-        if claimant.headroom == 0 {
+    for (index, sharer) in sharers.iter().enumerate() {
+        if sharer.headroom == 0 {
             continue;
         }
-        for budget in claimant
+        for budget in sharer
             .demand
             .hosts
             .iter()
@@ -73,7 +69,7 @@ fn rivalries(claimants: &[Claimant<'_>]) -> Vec<BTreeSet<usize>> {
             contest.left = contest.left.min(budget.left);
             // A group's hosts can all name one budget, such as an IP pool, which it still asks for only once.
             if contest.users.insert(index) {
-                let asked = budget.cost.saturating_mul(claimant.headroom.into());
+                let asked = budget.cost.saturating_mul(sharer.headroom.into());
                 contest.asked = contest.asked.saturating_add(asked);
             }
         }

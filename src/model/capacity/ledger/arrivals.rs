@@ -31,6 +31,8 @@ use crate::model::{
 /// One Machine, all the replicas of one MachineDeployment that have none yet, or the VMs of one claim.
 pub struct Arrival<'a> {
     pub cluster: &'a ObjectKey,
+    /// Its MachineDeployment. It is looked up only while it has no host.
+    pub group: Option<&'a ObjectKey>,
     pub placement: &'a Placement<'a>,
     pub count: u32,
     pub proxmox_machine: Option<&'a ProxmoxMachine>,
@@ -103,8 +105,10 @@ pub fn for_each(world: &World, owners: &Owners<'_>, ours: &[MachineLinks], mut v
             .entry((&machine.cluster, ptr::from_ref(spec)))
             .or_insert_with(|| Placement::resolve(spec, inventory.proxmox_cluster(&machine.cluster), pve));
         let own_addresses = (!proxmox_machine.provisioned).then(|| addresses.get(&proxmox_machine.meta.uid));
+        let group = proxmox_machine.host.is_none().then(|| owners.deployment_of(machine));
         visit(&Arrival {
             cluster: &machine.cluster,
+            group: group.flatten().map(|deployment| &deployment.meta.key),
             placement,
             count: 1,
             proxmox_machine: Some(proxmox_machine),
@@ -126,6 +130,7 @@ pub fn for_each(world: &World, owners: &Owners<'_>, ours: &[MachineLinks], mut v
             let cluster = inventory.proxmox_cluster(&deployment.cluster);
             visit(&Arrival {
                 cluster: &deployment.cluster,
+                group: Some(&deployment.meta.key),
                 placement: &Placement::resolve(&template.spec, cluster, pve).with_hints(&deployment.scheduler_hints),
                 count: empty,
                 proxmox_machine: None,
@@ -143,6 +148,7 @@ pub fn for_each(world: &World, owners: &Owners<'_>, ours: &[MachineLinks], mut v
         let cluster = claim.key_of(&claim.cluster);
         visit(&Arrival {
             cluster: &cluster,
+            group: Some(&claim.key_of(&claim.group)),
             placement: &Placement::resolve(&claim.spec(), None, pve),
             count: claim.count,
             proxmox_machine: None,
@@ -205,7 +211,7 @@ fn machines_to_come(
         return lacking.fold(0, u32::saturating_add);
     }
 
-    // A replacement that removes its old Machine first has claimed the room that this frees.
+    // A replacement that removes its old Machine first has set aside the room that this frees.
     let owed = count(deployment.replacements.in_stage(Stage::Owed));
     let replicas = world.replicas_of(deployment).saturating_add(owed);
     // Each Machine of a surge stands beside an old one. With one old Machine left, `maxSurge: 10` adds one.

@@ -4,6 +4,7 @@ use crate::model::{
     base::{labels::Labels, shell::quoted},
     groups::problems::{Problem, ProblemCode},
     observed::{
+        notes::Duty,
         objects::{DEPLOYMENT_LABEL, MachineDeployment},
         pool::{MachineRule, POOL_HOSTS, POOL_LABEL, SYNCED},
         table::Table,
@@ -45,11 +46,7 @@ pub fn of_pool(pool: &Pool, world: &World) -> Vec<Problem> {
         PoolState::Abandoned { .. } if pool.has_host_groups() => problems.push(abandoned(pool)),
         PoolState::Abandoned { .. } => {}
     }
-    if let Some(error) = world
-        .pool_notes
-        .get(&pool.name)
-        .and_then(|notes| notes.write_error.as_ref())
-    {
+    if let Some(error) = world.notes.failures.get(&Duty::HostGroups(pool.name.clone())) {
         problems.push(Problem::new(
             ProblemCode::PoolWriteFailed,
             format!("the host groups of pool {} cannot be written: {error}", pool.name),
@@ -191,16 +188,18 @@ fn missed_by_rules(pool: &Pool, active: &ActivePool, kind: &str, rules: &Table<M
     let of_source = machine_labels(&active.source);
     let of_copy = machine_labels(&current.deployment);
     let selects = |rule: &MachineRule, labels| rule.selectors.iter().any(|selector| selector.matches(labels));
-    let only = |these, not_those| {
-        rules
-            .values()
-            .filter(move |rule| selects(rule, these) && !selects(rule, not_those))
+    let mut only_of_source = rules
+        .values()
+        .filter(|rule| selects(rule, &of_source) && !selects(rule, &of_copy));
+    let has_a_twin = |rule: &MachineRule| {
+        let mut of_host_groups = rules.values().filter(|other| selects(other, &of_copy));
+        of_host_groups.any(|other| other.effect == rule.effect)
     };
-    let missing = only(&of_source, &of_copy).nth(only(&of_copy, &of_source).count())?;
+    let missing = only_of_source.find(|rule| !has_a_twin(rule))?;
     Some(Problem::new(
         ProblemCode::PoolNotSelected,
         format!(
-            "{kind} {} selects the Machines of {}, and not those of its host groups",
+            "{kind} {} selects the Machines of {}, and none with the same settings selects those of its host groups",
             missing.meta.name(),
             pool.name
         ),

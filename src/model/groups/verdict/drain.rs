@@ -25,7 +25,7 @@ pub enum Draining {
 
 impl Draining {
     pub fn of_cluster(world: &World) -> Self {
-        match (control_plane_ref(world), world.control_plane) {
+        match (control_plane_ref(world), world.notes.control_plane) {
             (Some(_), ControlPlane::Deleting) => Self::IsSkipped,
             _ if has_a_control_plane_machine(world) => Self::Happens,
             (None, _) | (_, ControlPlane::NotHosted) => Self::IsSkipped,
@@ -37,7 +37,7 @@ impl Draining {
 
 /// Whether the control plane is worth reading even while no step is due.
 pub fn rests_on_the_control_plane(world: &World) -> bool {
-    let machines_decide = has_a_control_plane_machine(world) && world.control_plane != ControlPlane::Deleting;
+    let machines_decide = has_a_control_plane_machine(world) && world.notes.control_plane != ControlPlane::Deleting;
     control_plane_ref(world).is_some() && !machines_decide
 }
 

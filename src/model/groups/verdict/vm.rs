@@ -146,7 +146,11 @@ impl<'a> Vm<'a> {
     }
 
     fn is_being_made(&self) -> bool {
-        matches!(self.row.and_then(|row| row.lock.as_deref()), Some("clone" | "create"))
+        // Either list can be the later one.
+        let usage = self.host().and_then(|host| self.world.pve.host(host).usage.get());
+        let by_host = usage.and_then(|usage| usage.guests.get(&self.vmid?));
+        let by_row = matches!(self.row.and_then(|row| row.lock.as_deref()), Some("clone" | "create"));
+        by_row || by_host.is_some_and(|guest| guest.being_made)
     }
 
     /// As after a restore from a backup into a new VMID.

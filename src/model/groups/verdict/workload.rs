@@ -79,7 +79,7 @@ pub fn pods(world: &World, member: &Member, hosts: &[HostName], evidence: Eviden
     if let Some(tie) = member.ties.iter().find(is_broken) {
         return Some(tied(tie, node));
     }
-    let why = match world.surveys.get(member.uid()) {
+    let why = match world.notes.surveys.get(member.uid()) {
         Some(surveyed) => match &surveyed.result {
             Err(why) => why,
             Ok(_) if evidence == Evidence::Fresh && age(world.now, surveyed.at) > FRESH_SURVEY => "no answer in time",

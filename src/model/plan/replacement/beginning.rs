@@ -2,14 +2,14 @@
 
 use std::cmp::Reverse;
 
-use super::{Attempt, Campaign, Candidate, Change, Step, Subject, WaitReason, Waiting, held, write};
+use super::{Attempt, Campaign, Candidate, Effect, Step, Subject, WaitReason, Waiting, held, write};
 use crate::model::{
     base::{limit_name::LimitName, units::count},
     capacity::evaluation::Limit,
     groups::{group::NodeGroup, holds::HoldReason, verdict::Occasion},
     observed::{
         removals::RemovalEntry,
-        replacements::{Replacement, Stage},
+        replacements::{MOST_ENTRIES, Replacement, Stage},
         world::World,
     },
     plan::what_if,
@@ -58,8 +58,25 @@ fn obstacle(candidate: &Candidate<'_>) -> Option<Waiting> {
     candidate.obstacle().or_else(|| held(candidate.group))
 }
 
-fn begin(world: &World, campaign: &Campaign<'_>, candidate: &Candidate<'_>) -> Attempt {
-    if let Some(waiting) = campaign.pause.clone().or_else(|| obstacle(candidate)) {
+/// Why it is not replaced, wherever there is room.
+pub fn hindrance(campaign: &Campaign<'_>, candidate: &Candidate<'_>) -> Option<Waiting> {
+    campaign.pause.clone().or_else(|| obstacle(candidate))
+}
+
+/// The best group for its replacement to be added to.
+pub fn place_with_room<'a>(
+    world: &World,
+    campaign: &Campaign<'a>,
+    candidate: &Candidate<'a>,
+) -> Result<&'a NodeGroup, Waiting> {
+    let places = places(world, campaign, candidate)?;
+    let with_room = places.iter().copied().find(|group| group.room_for_surge() > 0);
+    with_room.ok_or_else(|| no_room(places[0]))
+}
+
+/// The first step of its replacement.
+pub fn begin(world: &World, campaign: &Campaign<'_>, candidate: &Candidate<'_>) -> Attempt {
+    if let Some(waiting) = hindrance(campaign, candidate) {
         return Err(waiting);
     }
     let Surge { under_way, allowed } = surge(campaign, candidate);
@@ -69,13 +86,12 @@ fn begin(world: &World, campaign: &Campaign<'_>, candidate: &Candidate<'_>) -> A
             "as many are under way as maxSurge allows",
         ));
     }
-    let places = places(world, campaign, candidate)?;
-    let with_room = places.iter().find(|group| group.room_for_surge() > 0);
-    let (destination, stage) = match with_room {
-        Some(group) if allowed > 0 => (*group, Stage::Surge),
+    let (destination, stage) = match place_with_room(world, campaign, candidate) {
+        Ok(group) if allowed > 0 => (group, Stage::Surge),
         // A surge that is under way will free the room of its old Machine.
-        _ if under_way > 0 || candidate.moving.is_some() => return Err(no_room(places[0])),
-        _ => (by_removing_first(world, campaign, candidate, &places)?, Stage::Owed),
+        Err(waiting) if under_way > 0 || candidate.moving.is_some() => return Err(waiting),
+        Ok(group) if under_way > 0 => return Err(no_room(group)),
+        _ => (by_removing_first(world, campaign, candidate)?, Stage::Owed),
     };
 
     let name = candidate.member.name();
@@ -87,15 +103,15 @@ fn begin(world: &World, campaign: &Campaign<'_>, candidate: &Candidate<'_>) -> A
     let step = match stage {
         Stage::Surge => write(
             destination,
-            Change::AddOne,
+            Effect::AddOne,
             record,
             format!("added a Machine to replace {name}"),
         ),
         _ => write(
             destination,
-            Change::RecordOnly,
+            Effect::RecordOnly,
             record,
-            format!("claimed room for the Machine that will replace {name}"),
+            format!("set room aside for the Machine that will replace {name}"),
         ),
     };
     step.map(|step| Step {
@@ -187,12 +203,13 @@ fn places<'a>(
 
 /// Why a group takes no further newcomer, whatever its room.
 fn unavailable(world: &World, campaign: &Campaign<'_>, group: &NodeGroup) -> Option<Waiting> {
-    let entries = group.deployment.replacements.entries.iter();
-    let is_crowded = entries.filter(|entry| !campaign.is_stalled(entry)).count() >= MOST_NEWCOMERS;
+    let entries = &group.deployment.replacements.entries;
+    let moving_on = entries.iter().filter(|entry| !campaign.is_stalled(entry));
+    let is_crowded = moving_on.count() >= MOST_NEWCOMERS || entries.len() >= MOST_ENTRIES;
     let crowded = || {
         Waiting::new(
             WaitReason::Node,
-            format!("{} has {MOST_NEWCOMERS} replacements under way", group.name()),
+            format!("{} has {} replacements under way", group.name(), entries.len()),
         )
     };
     backing_off(world, group)
@@ -241,10 +258,10 @@ pub fn no_room(group: &NodeGroup) -> Waiting {
 /// The group that will have room once the old Machine has gone, if the groups may be short of it meanwhile.
 fn by_removing_first<'a>(
     world: &World,
-    campaign: &Campaign<'_>,
-    candidate: &Candidate<'_>,
-    places: &[&'a NodeGroup],
+    campaign: &Campaign<'a>,
+    candidate: &Candidate<'a>,
 ) -> Result<&'a NodeGroup, Waiting> {
+    let places = places(world, campaign, candidate)?;
     if short(campaign, candidate) >= campaign.max_unavailable {
         return Err(no_room(places[0]));
     }

@@ -1,6 +1,6 @@
 //! The next step of each replacement that a group has recorded.
 
-use super::{Attempt, Campaign, Candidate, Change, Step, WaitReason, Waiting, beginning, remove, write};
+use super::{Attempt, Campaign, Candidate, Effect, Step, WaitReason, Waiting, beginning, remove, write};
 use crate::model::{
     base::limit_name::LimitName,
     groups::{
@@ -86,13 +86,13 @@ impl Finishing<'_> {
         let state = if entry.was_ready { "is ready" } else { "is starting" };
         write(
             self.group,
-            Change::RecordOnly,
+            Effect::RecordOnly,
             self.record.updated(entry),
             format!("the new Machine {name} {state}"),
         )
     }
 
-    /// A Node can have failed since the room was claimed, or another replica can have claimed some too.
+    /// A Node can have failed since the room was set aside, or another replica can have set some aside too.
     fn can_spare(&self, old: &Candidate<'_>) -> bool {
         beginning::short(self.campaign, old) <= self.campaign.max_unavailable
     }
@@ -132,7 +132,7 @@ impl Finishing<'_> {
         }
         write(
             self.group,
-            Change::RecordOnly,
+            Effect::RecordOnly,
             record,
             "a replacement is over".to_owned(),
         )
@@ -142,9 +142,9 @@ impl Finishing<'_> {
         let record = self.record.without(&entry.old);
         let summary = format!("gave up a replacement, as {why}");
         if self.is_an_empty_shell() {
-            return Ok(Step::new(self.group, Change::RecordOnly, record, summary));
+            return Ok(Step::new(self.group, Effect::RecordOnly, record, summary));
         }
-        write(self.group, Change::RecordOnly, record, summary)
+        write(self.group, Effect::RecordOnly, record, summary)
     }
 
     /// Its one hold is that its machine template is gone, which nobody will mend in a group that is not meant to grow.
@@ -162,18 +162,27 @@ impl Finishing<'_> {
     }
 
     fn refill(&self, entry: &Replacement) -> Attempt {
+        // Only a pool is ever owed a Machine, and its size includes that one. So a real debt leaves it within its maximum.
+        if self
+            .group
+            .pool
+            .as_ref()
+            .is_none_or(|membership| membership.is_pool_over_its_maximum)
+        {
+            return self.drop_entry(entry, "its Machine would be over the maximum size");
+        }
         if let Some(waiting) = beginning::backing_off(self.world, self.group) {
             return Err(waiting);
         }
-        // Its own claim takes the very room that it needs.
-        let unclaimed = what_if::with_deployment(self.world, &self.group.deployment, |deployment| {
+        // Its own entry sets aside the very room that it needs.
+        let without_it = what_if::with_deployment(self.world, &self.group.deployment, |deployment| {
             deployment.replacements = self.record.without(&entry.old);
         });
-        if let Some(group) = Snapshot::build(unclaimed)
+        if let Some(group) = Snapshot::build(without_it)
             .group(&self.group.id)
             .filter(|group| group.room_for_surge() == 0)
         {
-            // The claim counts towards the size, and so keeps cluster-autoscaler from adding that node elsewhere. After a
+            // The entry counts towards the size, and so keeps cluster-autoscaler from adding that node elsewhere. After a
             // failure it stays all the same, so that no further Machine goes for a template that does not work.
             let fits_elsewhere = self
                 .campaign
@@ -181,14 +190,14 @@ impl Finishing<'_> {
                 .iter()
                 .any(|other| other.room_for_surge() > 0);
             if fits_elsewhere && self.is_overdue(entry) && self.record.failure.is_none() {
-                return self.drop_entry(entry, "the room that it had claimed is gone");
+                return self.drop_entry(entry, "the room that it had set aside is gone");
             }
             return Err(beginning::no_room(group));
         }
         let record = self.record.with(&entry.old, Stage::Refill, self.world.management_now());
         write(
             self.group,
-            Change::AddOne,
+            Effect::AddOne,
             record,
             "added a Machine in place of one that has gone".to_owned(),
         )
@@ -289,7 +298,7 @@ impl Finishing<'_> {
         is_over.then(|| {
             write(
                 self.group,
-                Change::RecordOnly,
+                Effect::RecordOnly,
                 Replacements::default(),
                 "nothing is left to replace".to_owned(),
             )

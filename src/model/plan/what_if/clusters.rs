@@ -14,9 +14,12 @@ use crate::model::{
     },
 };
 
-/// We cannot reach that cluster's Nodes, so Cluster API's word stands in for them.
+/// If we have not looked into that cluster, Cluster API's word stands in for its Nodes.
 pub fn as_cluster(world: &World, cluster: &ObjectKey) -> World {
     let mut seen = world.clone();
+    if *cluster == world.policy.cluster && !world.policy.every_cluster {
+        return seen;
+    }
     let namespace = cluster.namespace.as_deref().unwrap_or_default();
     if namespace != world.policy.namespace {
         seen.inventory
@@ -26,18 +29,25 @@ pub fn as_cluster(world: &World, cluster: &ObjectKey) -> World {
     if *cluster != world.policy.cluster {
         seen.inventory.volumes = Table::default();
         seen.inventory.unavailable.remove(&Kind::Volume);
-        seen.control_plane = ControlPlane::Unread;
+        seen.notes.control_plane = ControlPlane::Unread;
     }
     seen.policy.cluster = cluster.clone();
     namespace.clone_into(&mut seen.policy.namespace);
 
+    let workload = world.workloads.get(cluster);
+    let is_planned = |node: &Node| world.inventory.nodes.contains_key(&node.meta.key);
     let machines = world
         .inventory
         .machines
         .values()
         .filter(|machine| machine.cluster == *cluster);
     let nodes = machines.filter_map(|machine| node_of(machine));
+    let nodes = nodes.filter(|node| workload.is_none() || is_planned(node));
     seen.inventory.nodes = nodes.map(|node| (node.meta.key.clone(), Arc::new(node))).collect();
+    if let Some(workload) = workload {
+        seen.notes.control_plane = workload.control_plane;
+        workload.objects.iter().for_each(|object| seen.put(object.clone()));
+    }
     seen
 }
 

@@ -6,7 +6,11 @@ use jiff::Timestamp;
 
 use super::{clusters::node_of, with_deployment};
 use crate::model::{
-    base::ids::HostName,
+    base::{
+        ids::{GroupId, HostName},
+        limit_name::LimitName,
+    },
+    capacity::budget::CandidateHost,
     groups::{
         group::{NodeGroup, placement},
         member::Member,
@@ -173,14 +177,32 @@ pub fn add_worker(world: &mut World, snapshot: &Snapshot, group: &NodeGroup) -> 
     Some(host.clone())
 }
 
+/// Takes a worker that `to` has got on `host` out of every group's room. That is far cheaper than a new snapshot, and
+/// leaves the limits' words as they were.
+pub fn spend(snapshot: &mut Snapshot, to: &GroupId, host: &HostName, taken: &CandidateHost) {
+    let is_our_worker = snapshot.group(to).is_some();
+    for group in &mut snapshot.groups {
+        let touched = group.demand.spend(taken);
+        for (name, candidate) in group.hosts.iter().zip(&mut group.demand.hosts) {
+            candidate.workers += u32::from(is_our_worker && name == host);
+        }
+        for limit in &mut group.limits {
+            if touched.contains(&limit.name) {
+                limit.nodes = limit.nodes.min(Some(group.demand.fits(limit.name)));
+            } else if limit.name == LimitName::MaxSize && group.id == *to {
+                limit.nodes = limit.nodes.map(|nodes| nodes.saturating_sub(1));
+            }
+        }
+    }
+}
+
 fn free_vmid(world: &World, snapshot: &Snapshot, placement: &Placement<'_>) -> Option<u32> {
     let listed = &world.pve.resources.get()?.guests;
     let is_free = |vmid: &u32| !listed.contains_key(vmid) && snapshot.ledger.vmids_taken.binary_search(vmid).is_err();
-    placement
-        .vmid_range
-        .clone()
-        .unwrap_or(LOWEST_VMID..=u32::MAX)
-        .find(is_free)
+    let range = placement.vmid_range.clone().unwrap_or(LOWEST_VMID..=u32::MAX);
+    // The id after the highest is nearly always free, which spares a search through all those below it.
+    let highest = listed.range(..=range.end()).next_back().map_or(0, |(vmid, _)| *vmid);
+    (highest.max(*range.start())..=*range.end()).chain(range).find(is_free)
 }
 
 fn add_guest(world: &mut World, host: &HostName, vmid: u32, name: &str, placement: &Placement<'_>) -> Option<()> {

@@ -14,7 +14,7 @@ use crate::{
         manifests::{DEPLOYMENT_LABEL, MARK, RECORD},
         pool::{REBALANCE, REPLACING, host_of},
     },
-    scaler::simulation::{World, judge::spend},
+    scaler::simulation::{Truth, judge::spend},
 };
 
 /// From a read to the landing of the write that rests on it. What changes in between cannot be known.
@@ -64,7 +64,7 @@ fn removals(group: &Value) -> BTreeSet<&str> {
         .collect()
 }
 
-impl World {
+impl Truth {
     pub fn is_ready(&self, machine: &Value) -> bool {
         let node = self
             .store

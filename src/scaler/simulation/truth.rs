@@ -22,12 +22,12 @@ pub const DOOMED: &str = "doomed";
 /// 2026-01-01.
 const START: Timestamp = Timestamp::constant(1_767_225_600, 0);
 /// Cluster API is taken to act on a change sooner than a VM boots or is destroyed. docs/safety.md says why.
-const LONGEST_LAG: Duration = Duration::from_millis(1500);
+pub const LONGEST_LAG: Duration = Duration::from_millis(1500);
 const BOOT_TIME: Duration = Duration::from_secs(20);
 const DELETION_TIME: Duration = Duration::from_secs(20);
 
 #[derive(Clone)]
-pub struct World {
+pub struct Truth {
     pub store: Store,
     pub pve: Pve,
     pub controllers: Controllers,
@@ -49,11 +49,11 @@ pub struct World {
     /// What the clock shows when a history begins.
     pub start: Timestamp,
     began: Option<Instant>,
-    reconciled: Timestamp,
+    pub reconciled: Timestamp,
     trace: bool,
 }
 
-impl World {
+impl Truth {
     /// Groups of three and four joined Machines.
     pub fn prepared(flavour: Flavour, ccm: Ccm) -> Self {
         let mut options = Options {
@@ -82,7 +82,7 @@ impl World {
     }
 
     pub fn new(options: &Options) -> Self {
-        let mut world = Self {
+        let mut truth = Self {
             store: Store::new(options.flavour),
             pool_judge: None,
             neighbour: None,
@@ -106,14 +106,16 @@ impl World {
         options
             .objects()
             .into_iter()
-            .for_each(|object| world.write(&Write::create(object)));
-        world.reconcile_fully();
-        (world.controllers.boot_time, world.controllers.deletion_time) = (BOOT_TIME, DELETION_TIME);
-        world.store.history.clear();
-        world
+            .for_each(|object| truth.write(&Write::create(object)));
+        truth.reconcile_fully();
+        (truth.controllers.boot_time, truth.controllers.deletion_time) = (BOOT_TIME, DELETION_TIME);
+        truth.store.history.clear();
+        truth
     }
 
     pub fn begin(&mut self, seed: u64) {
+        // The provider's own jitter.
+        fastrand::seed(seed);
         self.controllers.keeps_lost_nodes = !seed.is_multiple_of(3);
         (self.rng, self.began, self.trace) = (
             Rng::with_seed(seed),

@@ -1,12 +1,19 @@
-//! DeleteNodes and DecreaseTargetSize: read the group, mark its Machines, and lower `replicas`.
+//! The only removal: read the group, mark its Machines, and lower `replicas`.
 
 use std::sync::Arc;
 
 use futures::{StreamExt, stream};
 use tokio::time::{self, Instant};
 
-use super::{Done, WriteError, Writer, find, vms_of};
+use super::{
+    Deadline, WriteError, Writer,
+    commit::{RETRY_PAUSE, commit},
+    live,
+    queue::{Standing, Ticket},
+    writer::{Done, find, vms_of},
+};
 use crate::{
+    capi::Scaling,
     model::{
         base::ids::GroupId,
         groups::{group::NodeGroup, instance_id::NodeKey},
@@ -16,13 +23,7 @@ use crate::{
             replacement,
         },
     },
-    ports::{ApiError, Scaling},
-    scaler::{
-        Deadline,
-        commit::{RETRY_PAUSE, commit},
-        live,
-        queue::Ticket,
-    },
+    ports::ApiError,
 };
 
 /// A removal waits for somebody else's write to end for this share of its time.
@@ -33,6 +34,7 @@ const MARKS_AT_ONCE: usize = 64;
 type Deletion = Arc<Ticket<Vec<NodeKey>>>;
 
 impl Writer {
+    /// cluster-autoscaler's DeleteNodes.
     pub(super) async fn remove_named(
         &self,
         id: &GroupId,
@@ -46,13 +48,14 @@ impl Writer {
         let ticket = queue.deletions.enter(nodes);
         tracing::debug!(group = &**id, "a deletion is in line");
         let _write_lock = queue.write_lock.lock().await;
-        if let Some(answer) = ticket.answer() {
+        if let Some(answer) = ticket.take_turn() {
             return Ok(answer);
         }
-        let others = || queue.deletions.others(&ticket);
-        self.shrink(id, &request, reread, others, deadline).await
+        let others = || queue.deletions.waiting();
+        self.plan_and_remove(id, &request, reread, others, deadline).await
     }
 
+    /// cluster-autoscaler's DecreaseTargetSize.
     pub(super) async fn remove_unjoined(
         &self,
         id: &GroupId,
@@ -62,12 +65,12 @@ impl Writer {
         let queue = self.queues.of(id);
         // The caller has not seen the last one take effect, so this asks for the same replicas again.
         let Ok(_decreasing) = queue.decreasing.try_lock() else {
-            return Ok(Done::default());
+            return Ok(Done::NOTHING);
         };
         let request = RemovalRequest::Unjoined(count);
         let reread = self.reread_for(id, &request, deadline).await?;
         let _write_lock = queue.write_lock.lock().await;
-        self.shrink(id, &request, reread, Vec::new, deadline).await
+        self.plan_and_remove(id, &request, reread, Vec::new, deadline).await
     }
 
     /// Has PVE read again for the VMs that a request may cost, going by the cache. Returns those.
@@ -85,7 +88,7 @@ impl Writer {
         Ok(vms)
     }
 
-    async fn shrink(
+    async fn plan_and_remove(
         &self,
         id: &GroupId,
         own: &RemovalRequest,
@@ -96,7 +99,9 @@ impl Writer {
         let patient_until = Instant::now() + deadline.share(SHARE_FOR_WAITING);
         loop {
             let cached = find(&self.cache.snapshot(), id)?.clone();
-            let snapshot = live::read_for_removal(&*self.api, &self.cache, &cached).await?;
+            let snapshot = live::for_removal(&self.api, &self.cache, &[cached])
+                .await?
+                .snapshot(&self.cache);
             let group = find(&snapshot, id)?;
             // The read can show a VM that the cache lacked, or had on another host.
             let mut unread = vms_of(own.may_cost(&snapshot.world, group), &snapshot);
@@ -114,18 +119,16 @@ impl Writer {
             }
             let error = removal.refusal().map(WriteError::Refused);
             if removal.removed.is_empty() {
-                passengers
-                    .iter()
-                    .for_each(|call| call.set_answer(Some(Done::default())));
+                Ticket::set_all(&passengers, &Standing::Answered(Done::NOTHING));
                 return Ok(Done { applied: None, error });
             }
             let record = replacement::record_after(group, &removal);
-            match self.apply(group, &removal, record.as_ref(), deadline).await {
+            match self.remove(group, &removal, record.as_ref(), deadline).await {
                 Err(ApiError::Conflict(_)) => time::sleep(RETRY_PAUSE / 5).await,
                 result => {
                     result?;
                     let answer = Done::applied("removed together with a parallel call");
-                    passengers.iter().for_each(|call| call.set_answer(Some(answer.clone())));
+                    Ticket::set_all(&passengers, &Standing::Answered(answer));
                     let applied = Some(removal.summary(group));
                     return Ok(Done { applied, error });
                 }
@@ -133,9 +136,9 @@ impl Writer {
         }
     }
 
-    /// Every annotation is confirmed before `replicas` falls. It is always written afresh, so that tidying, which goes
-    /// by its age, leaves it alone.
-    pub(super) async fn apply(
+    /// The caller holds the group's write lock. Every mark is confirmed before `replicas` falls. It is always written
+    /// afresh, so that tidying, which goes by its age, leaves it alone.
+    pub(super) async fn remove(
         &self,
         group: &NodeGroup,
         removal: &Removal,
@@ -151,8 +154,8 @@ impl Writer {
             pending: Some(&removal.pending),
             replacements,
         };
-        let written = commit(&*self.api, &group.deployment, scaling, deadline).await?;
-        self.cache.remember(written);
+        let written = commit(&self.api, &group.deployment, scaling, deadline).await?;
+        self.cache.show(written);
         Ok(())
     }
 

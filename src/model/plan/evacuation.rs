@@ -1,0 +1,283 @@
+//! Where a host's workers would go if it were drained or lost. It is the planner that answers, on a copy of the world.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use serde::Serialize;
+
+use super::{
+    fitting::{takes_a_replacement, why_it_takes_none},
+    moves, pool,
+    replacement::{self, Campaign, Candidate},
+    what_if,
+};
+use crate::model::{
+    base::ids::{GroupId, HostName, ObjectKey, Uid},
+    groups::{group::NodeGroup, verdict::Outlook},
+    observed::{objects::Machine, replacements::Stage, world::World},
+    resolve::{
+        links::{MachineLinks, link_machines},
+        residents::{Resident, residents},
+    },
+    snapshot::Snapshot,
+};
+
+pub const NOT_IN_A_GROUP: &str = "only the Machines of a MachineDeployment that has the max-size annotation are moved";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Departure {
+    /// Each old VM gives back its address, its VMID and its disk once it has been replaced.
+    Drain,
+    /// Its VMs cannot be destroyed, so they keep those. Its templates cannot be cloned.
+    Loss,
+}
+
+/// Where one host's workers would go. Part of the format of `plan -o json`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Evacuation {
+    /// Without those that are being deleted, or have their replacement already.
+    pub workers: u32,
+    pub moved_to: BTreeMap<HostName, u32>,
+    pub stranded: Vec<Stranded>,
+}
+
+/// The workers of one group that would have nowhere to go.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Stranded {
+    /// As `namespace/name`.
+    pub cluster: String,
+    pub group: Option<String>,
+    pub workers: u32,
+    /// For each group that might have taken them, its limit and the arithmetic. For a worker that may not go, why.
+    pub reasons: Vec<String>,
+}
+
+/// Replaces a host's workers one at a time, as the providers would. Returns the world after that, too.
+pub fn evacuate(world: &World, host: &HostName, departure: Departure) -> (Evacuation, World) {
+    let before = match departure {
+        Departure::Drain => what_if::draining(world, host),
+        Departure::Loss => what_if::losing(world, host),
+    };
+    let mut rehearsal = Rehearsal {
+        world: without_surges(before.clone()),
+        snapshots: BTreeMap::new(),
+        has_spent: false,
+    };
+    let mut evacuation = Evacuation::default();
+    let ours = link_machines(&before.inventory, &before.policy.cluster);
+    for worker in queue(&before, &ours, host) {
+        // The workers of a host that was draining already go on draining.
+        let departure = if worker.host == host {
+            departure
+        } else {
+            Departure::Drain
+        };
+        let outcome = if has_its_replacement(worker.machine, &before) {
+            rehearsal
+                .why_it_stays(worker.machine)
+                .filter(|_| departure == Departure::Drain)
+                .map(Err)
+        } else {
+            Some(rehearsal.replace(worker.machine, departure))
+        };
+        outcome
+            .into_iter()
+            .filter(|_| worker.host == host)
+            .for_each(|outcome| evacuation.count(outcome));
+    }
+    (evacuation, rehearsal.world)
+}
+
+impl Evacuation {
+    pub fn fits(&self) -> bool {
+        self.stranded.is_empty()
+    }
+
+    fn count(&mut self, outcome: Result<HostName, Stranded>) {
+        self.workers += 1;
+        match outcome {
+            Ok(host) => *self.moved_to.entry(host).or_default() += 1,
+            Err(stranded) => {
+                let is_its_group =
+                    |known: &&mut Stranded| known.cluster == stranded.cluster && known.group == stranded.group;
+                match self.stranded.iter_mut().find(is_its_group) {
+                    Some(known) => {
+                        known.workers += 1;
+                        let further = Vec::from_iter(
+                            stranded
+                                .reasons
+                                .into_iter()
+                                .filter(|reason| !known.reasons.contains(reason)),
+                        );
+                        known.reasons.extend(further);
+                    }
+                    None => self.stranded.push(stranded),
+                }
+            }
+        }
+    }
+}
+
+/// The workers of hosts that are draining already come first. The clusters take turns, as their providers work at once.
+fn queue<'a>(world: &'a World, ours: &'a [MachineLinks], last: &HostName) -> Vec<Resident<'a>> {
+    let is_being_removed = |uid: &Uid| {
+        let mut groups = world.inventory.machine_deployments.values();
+        groups.any(|group| group.pending_removals.machines.contains(uid))
+    };
+    let is_to_move = |worker: &Resident<'_>| {
+        let meta = &worker.machine.meta;
+        world.is_draining(worker.host)
+            && !worker.machine.control_plane
+            && !meta.deleting
+            && !is_being_removed(&meta.uid)
+    };
+    let mut turns: BTreeMap<(&ObjectKey, &HostName), u32> = BTreeMap::new();
+    let mut workers = Vec::from_iter(residents(world, ours).filter(is_to_move));
+    workers.sort_by_key(|worker| worker.machine.meta.created);
+    let mut queue = Vec::from_iter(workers.into_iter().map(|worker| {
+        let turn = turns.entry((&worker.machine.cluster, worker.host)).or_default();
+        *turn += 1;
+        ((worker.host == last, *turn), worker)
+    }));
+    queue.sort_by_key(|(place, worker)| (*place, &worker.machine.meta.key));
+    queue.into_iter().map(|(_, worker)| worker).collect()
+}
+
+fn has_its_replacement(machine: &Machine, world: &World) -> bool {
+    let mut entries = world
+        .inventory
+        .machine_deployments
+        .values()
+        .flat_map(|group| &group.replacements.entries);
+    entries.any(|entry| entry.old == machine.meta.uid)
+}
+
+/// The replacements under way will end. Until then they would only make the planner wait for `maxSurge`.
+fn without_surges(mut world: World) -> World {
+    for group in world.inventory.machine_deployments.values_mut() {
+        if !group.replacements.entries.is_empty() {
+            Arc::make_mut(group)
+                .replacements
+                .entries
+                .retain(|entry| entry.stage != Stage::Surge);
+        }
+    }
+    world
+}
+
+struct Rehearsal {
+    world: World,
+    /// By cluster.
+    snapshots: BTreeMap<ObjectKey, Snapshot>,
+    /// Workers were added since those were built, and their room was only taken out of them.
+    has_spent: bool,
+}
+
+impl Rehearsal {
+    fn start_afresh(&mut self) {
+        self.snapshots.clear();
+        self.has_spent = false;
+    }
+    fn snapshot(&mut self, cluster: &ObjectKey) -> &Snapshot {
+        let build = || Snapshot::build(what_if::as_cluster(&self.world, cluster));
+        self.snapshots.entry(cluster.clone()).or_insert_with(build)
+    }
+
+    fn why_it_stays(&mut self, machine: &Machine) -> Option<Stranded> {
+        let unhindered = |campaign: &Campaign<'_>, candidate: Candidate<'_>| {
+            replacement::hindrance(campaign, &lasting(candidate)).map_or(Ok(()), |why| Err(vec![why.detail]))
+        };
+        ask(self.snapshot(&machine.cluster), machine, unhindered).err()
+    }
+
+    fn replace(&mut self, machine: &Machine, departure: Departure) -> Result<HostName, Stranded> {
+        let cluster = &machine.cluster;
+        let chosen = match destination(self.snapshot(cluster), machine, departure) {
+            // What was taken out of a snapshot is missing from its arithmetic.
+            Err(_) if self.has_spent => {
+                self.start_afresh();
+                destination(self.snapshot(cluster), machine, departure)
+            }
+            chosen => chosen,
+        }?;
+
+        let unknown = || Stranded::new(machine, None, vec![format!("the VMs of {chosen} are of unknown size")]);
+        let snapshot = self.snapshots.get(cluster).ok_or_else(unknown)?;
+        let group = snapshot.group(&chosen).ok_or_else(unknown)?;
+        let host = what_if::add_worker(&mut self.world, snapshot, group).ok_or_else(unknown)?;
+        match (departure, snapshot.member(&machine.meta.uid)) {
+            (Departure::Drain, Some((group, member))) => {
+                self.world = what_if::without_machine(&self.world, group, member);
+                self.start_afresh();
+            }
+            // Every host is lost in turn, and a new snapshot for each worker would make that quadratic.
+            _ => {
+                let taken = group.demand.next_vm().cloned().unwrap_or_default();
+                self.snapshots
+                    .values_mut()
+                    .for_each(|snapshot| what_if::spend(snapshot, &chosen, &host, &taken));
+                self.has_spent = true;
+            }
+        }
+        Ok(host)
+    }
+}
+
+fn destination(snapshot: &Snapshot, machine: &Machine, departure: Departure) -> Result<GroupId, Stranded> {
+    let world = &snapshot.world;
+    ask(snapshot, machine, |campaign, candidate| {
+        let candidate = lasting(candidate);
+        let chosen = match departure {
+            Departure::Drain => {
+                if let Some(hindrance) = replacement::hindrance(campaign, &candidate) {
+                    return Err(vec![hindrance.detail]);
+                }
+                replacement::begin(world, campaign, &candidate).map(|step| step.group)
+            }
+            // Nothing is removed, so nothing can speak against it. Its pods only get a Node elsewhere.
+            Departure::Loss if candidate.to.is_empty() => {
+                return Err(vec![moves::why_it_has_no_destination(candidate.group)]);
+            }
+            Departure::Loss => replacement::place_with_room(world, campaign, &candidate).map(|group| group.id.clone()),
+        };
+        let are_all_full = !candidate.to.iter().any(|group| takes_a_replacement(group));
+        chosen.map_err(|waiting| match are_all_full {
+            true => candidate.to.iter().map(|group| why_it_takes_none(group)).collect(),
+            false => vec![waiting.detail],
+        })
+    })
+}
+
+/// Puts a question about a Machine on a draining host. Its error is the reasons for which that Machine is stranded.
+fn ask<T>(
+    snapshot: &Snapshot,
+    machine: &Machine,
+    question: impl FnOnce(&Campaign<'_>, Candidate<'_>) -> Result<T, Vec<String>>,
+) -> Result<T, Stranded> {
+    let Some((group, member)) = snapshot.member(&machine.meta.uid) else {
+        return Err(Stranded::new(machine, None, vec![NOT_IN_A_GROUP.to_owned()]));
+    };
+    let to = moves::destinations(snapshot, group);
+    let candidate = moves::candidate(&snapshot.world, group, member, &to, moves::Purpose::Drain);
+    question(&pool::campaign_of(snapshot, group), candidate)
+        .map_err(|reasons| Stranded::new(machine, Some(group), reasons))
+}
+
+/// Without an objection that will pass, as a backup's lock does, or that only a provider's own readings settle.
+fn lasting(mut candidate: Candidate<'_>) -> Candidate<'_> {
+    candidate
+        .objection
+        .take_if(|objection| objection.outlook != Outlook::Lasts);
+    candidate
+}
+
+impl Stranded {
+    fn new(machine: &Machine, group: Option<&NodeGroup>, reasons: Vec<String>) -> Self {
+        Self {
+            cluster: machine.cluster.to_string(),
+            group: group.map(|group| group.name().to_owned()),
+            workers: 1,
+            reasons,
+        }
+    }
+}
