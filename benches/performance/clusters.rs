@@ -6,7 +6,7 @@ use futures::future::join_all;
 use pve_autoscaler::lab::{Options, manifests::CLUSTER, neighbours::namespace_of};
 use tokio::time;
 
-use crate::{fleet, footprint};
+use crate::{Binary, fleet, footprint};
 
 const CLUSTERS: usize = 20;
 const HOSTS: usize = 5;
@@ -14,7 +14,7 @@ const NODES: usize = 1000;
 /// Ten seconds apart. That covers the slowest round of readings.
 const SCANS: usize = 30;
 
-pub async fn run() {
+pub async fn run(binary: &Binary) {
     let neighbours = Vec::from_iter((1..CLUSTERS).map(|number| format!("team{number}")));
     let options = Options {
         real: false,
@@ -32,7 +32,7 @@ pub async fn run() {
             "-n",
             namespace_of(cluster),
         ];
-        providers.push(crate::serve_with(&lab, "admin-kubeconfig", &flags).await);
+        providers.push(crate::serve_with(binary, &lab, "admin-kubeconfig", &flags).await);
     }
 
     lab.pve().requests.clear();
@@ -57,7 +57,10 @@ pub async fn run() {
     };
     let of_host = |number| rate(&|request| request.contains(&format!("nodes/pv1-{number}/")));
     let peaks = providers.iter().map(|provider| footprint::memory(provider, "VmHWM"));
-    println!("{CLUSTERS} clusters with {NODES} nodes on {HOSTS} hosts");
+    println!(
+        "{CLUSTERS} clusters with {NODES} nodes on {HOSTS} hosts, with {}",
+        binary.name
+    );
     println!("  the largest provider peaks at {:.1} MiB", peaks.fold(0.0, f64::max));
     println!(
         "  the busiest host gets {:.2} requests a second",

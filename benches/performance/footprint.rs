@@ -14,10 +14,17 @@ pub fn memory(provider: &Provider, field: &str) -> f64 {
 
 /// User and system time, threads that have ended included. Linux gives them in hundredths of a second.
 pub fn cpu_seconds(provider: &Provider) -> f64 {
-    let stat = fs::read_to_string(format!("/proc/{}/stat", provider.pid())).unwrap();
+    seconds_in(
+        &fs::read_to_string(format!("/proc/{}/stat", provider.pid())).unwrap(),
+        11,
+    )
+}
+
+/// The sum of two fields of a `stat` file, from this position after the program's name.
+pub fn seconds_in(stat: &str, position: usize) -> f64 {
     let fields = stat.rsplit_once(") ").unwrap().1.split(' ');
     fields
-        .skip(11)
+        .skip(position)
         .take(2)
         .map(|ticks| ticks.parse::<f64>().unwrap())
         .sum::<f64>()

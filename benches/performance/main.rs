@@ -1,6 +1,7 @@
 //! The measurements in docs/performance.md: `cargo bench --profile dist --bench performance [-- NAME...]`.
 //!
-//! They run the optimised binary against the lab, and read Linux's `/proc`.
+//! They run the optimised binary against the lab, and read Linux's `/proc`. With `RELEASED_BIN`, those that have a budget
+//! measure that binary too.
 #![allow(
     clippy::unwrap_used,
     clippy::panic,
@@ -12,22 +13,48 @@ mod fleet;
 mod floor;
 mod footprint;
 mod peers;
+mod plan;
 mod pools;
 mod scale;
 mod slow;
 mod soak;
+mod waiting;
 
-use std::{env, path::Path};
+use std::{env, path::PathBuf};
 
 use pve_autoscaler::lab::{Lab, provider::Provider};
 
-/// With every setting at its default, and the environment of the image.
-async fn serve(lab: &Lab, kubeconfig: &str) -> Provider {
-    serve_with(lab, kubeconfig, &[]).await
+/// A build of the provider.
+struct Binary {
+    name: &'static str,
+    path: PathBuf,
 }
 
-async fn serve_with(lab: &Lab, kubeconfig: &str, flags: &[&str]) -> Provider {
-    let mut command = lab.command(Path::new(env!("CARGO_BIN_EXE_pve-autoscaler")));
+impl Binary {
+    fn ours() -> Self {
+        Self {
+            name: "this build",
+            path: env!("CARGO_BIN_EXE_pve-autoscaler").into(),
+        }
+    }
+
+    /// This build, and then the last release if it was given.
+    fn all() -> Vec<Self> {
+        let released = env::var_os("RELEASED_BIN").map(|path| Self {
+            name: "the release",
+            path: path.into(),
+        });
+        [Self::ours()].into_iter().chain(released).collect()
+    }
+}
+
+/// With every setting at its default, and the environment of the image.
+async fn serve(lab: &Lab, kubeconfig: &str) -> Provider {
+    serve_with(&Binary::ours(), lab, kubeconfig, &[]).await
+}
+
+async fn serve_with(binary: &Binary, lab: &Lab, kubeconfig: &str, flags: &[&str]) -> Provider {
+    let mut command = lab.command(&binary.path);
     command
         .arg("serve")
         .args(flags)
@@ -62,10 +89,18 @@ async fn main() {
         scale::run().await;
     }
     if wanted("pools", false) {
-        pools::run().await;
+        for binary in Binary::all() {
+            pools::run(&binary).await;
+        }
+    }
+    if wanted("plan", false) {
+        plan::run().await;
+    }
+    if wanted("waiting", false) {
+        waiting::run().await;
     }
     if wanted("clusters", false) {
-        clusters::run().await;
+        futures::future::join_all(Binary::all().iter().map(clusters::run)).await;
     }
     if wanted("loop", true) {
         peers::idle_loop().await;

@@ -12,7 +12,7 @@ use pve_autoscaler::lab::{
 use serde_json::json;
 use tokio::time;
 
-use crate::{fleet, floor::Floor, footprint};
+use crate::{Binary, fleet, floor::Floor, footprint};
 
 /// cluster-autoscaler waits fifteen minutes for a Machine, and this lets it do so twice.
 const PATIENCE: Duration = Duration::from_secs(33 * 60);
@@ -83,24 +83,31 @@ pub async fn idle_loop() {
         let name = node["metadata"]["name"].as_str().unwrap();
         lab.add_pod(name, 1800, Some(name)).await;
     }
-    let ours = crate::serve_with(lab, "admin-kubeconfig", &["--grpc-listen", &free_socket()]).await;
+    let mut sidecars = Vec::new();
+    for binary in Binary::all() {
+        let provider = crate::serve_with(&binary, lab, "admin-kubeconfig", &["--grpc-listen", &free_socket()]).await;
+        sidecars.push((binary.name, provider));
+    }
+    let ours = &sidecars[0].1;
     let on_a_port = crate::serve(lab, "admin-kubeconfig").await;
     let floor = Floor::start(&on_a_port).await;
-    let peers: [(&str, Option<&str>, &[&str], &Provider); 5] = [
-        ("the floor", Some(&floor.unix), &[], &ours),
-        ("ours", Some(&ours.grpc), &[], &ours),
-        ("ours on a port", Some(&on_a_port.grpc), &[], &on_a_port),
+    let mut peers: Vec<(&str, Option<&str>, &[&str], &Provider)> = vec![("the floor", Some(&floor.unix), &[], ours)];
+    for (name, provider) in &sidecars {
+        peers.push((name, Some(&provider.grpc), &[], provider));
+    }
+    peers.extend([
+        ("this build on a port", Some(&*on_a_port.grpc), &[][..], &on_a_port),
         ("the floor on a port", Some(&floor.tcp), &[], &on_a_port),
-        ("built-in, unthrottled", None, &UNTHROTTLED, &ours),
-    ];
+        ("built-in, unthrottled", None, &UNTHROTTLED, ours),
+    ]);
     // They take turns and are compared within each round, so that a slow spell of the machine's falls on all.
-    let mut rounds = [[0.0; 5]; ROUNDS];
+    let mut rounds: [Vec<f64>; ROUNDS] = std::array::from_fn(|_| vec![0.0; peers.len()]);
     for round in &mut rounds {
         for ((name, address, flags, provider), time) in peers.iter().zip(round) {
             *time = time_loops(name, autoscaler(lab, *address, flags), lab, provider, LOOPS_IN_A_ROUND).await;
         }
     }
-    time_loops("built-in", autoscaler(lab, None, &[]), lab, &ours, 2.0).await;
+    time_loops("built-in", autoscaler(lab, None, &[]), lab, ours, 2.0).await;
     let median = |mut values: [f64; ROUNDS]| {
         values.sort_by(f64::total_cmp);
         values[ROUNDS / 2]
@@ -108,9 +115,9 @@ pub async fn idle_loop() {
     for (index, (name, ..)) in peers.iter().enumerate() {
         println!(
             "median of {name}: {:.3} s, {:.2} times the floor's, {:.2} times ours",
-            median(rounds.map(|round| round[index])),
-            median(rounds.map(|round| round[index] / round[0])),
-            median(rounds.map(|round| round[index] / round[1])),
+            median(rounds.each_ref().map(|round| round[index])),
+            median(rounds.each_ref().map(|round| round[index] / round[0])),
+            median(rounds.each_ref().map(|round| round[index] / round[1])),
         );
     }
 }

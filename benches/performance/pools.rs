@@ -12,22 +12,23 @@ use pve_autoscaler::lab::{
 use serde_json::json;
 use tokio::time;
 
-use crate::footprint;
+use crate::{Binary, footprint};
 
 const POOLS: usize = 20;
 const HOSTS: u32 = 20;
 const WORKERS: usize = 100;
 const SCANS: usize = 12;
 
-pub async fn run() {
+/// Each pool has every host, and its VMs are made at once.
+pub fn options(pools: usize, hosts: u32) -> Options {
     let mut options = Options {
         real: false,
-        addresses: 200,
+        addresses: 2000,
         ..Options::with_a_source(Flavour::Current)
     };
-    (3..=HOSTS).for_each(|number| options.pve.join(number));
+    (3..=hosts).for_each(|number| options.pve.join(number));
     options.controllers.instant_vms = true;
-    options.groups = Vec::from_iter((0..POOLS).map(|number| {
+    options.groups = Vec::from_iter((0..pools).map(|number| {
         let mut source = pool::source(Flavour::Current, &format!("pool-{number:02}"), pool::BOOTSTRAP);
         source.deployment = patched(
             source.deployment,
@@ -35,8 +36,12 @@ pub async fn run() {
         );
         source
     }));
-    let mut lab = Lab::start(options).await;
-    let provider = crate::serve(&lab, "kubeconfig").await;
+    options
+}
+
+pub async fn run(binary: &Binary) {
+    let mut lab = Lab::start(options(POOLS, HOSTS)).await;
+    let provider = crate::serve_with(binary, &lab, "kubeconfig", &[]).await;
 
     let started = Instant::now();
     until("every host group exists", async || {
@@ -45,7 +50,8 @@ pub async fn run() {
     })
     .await;
     println!(
-        "{POOLS} pools on {HOSTS} hosts: their groups are made in {:.1?}",
+        "{POOLS} pools on {HOSTS} hosts, with {}: their groups are made in {:.1?}",
+        binary.name,
         started.elapsed()
     );
 

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use futures::future::join_all;
 use pve_autoscaler::lab::{
     Options,
     caller::{self, Caller},
@@ -14,6 +15,7 @@ use tokio::{runtime, task, time};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
+    Binary,
     fleet::{self, Fleet},
     footprint,
 };
@@ -37,8 +39,8 @@ async fn timed<T>(times: &mut Vec<Duration>, call: impl Future<Output = T>) -> T
 }
 
 pub async fn run() {
-    // The largest reads each host seldom, so it rests for long enough to read everything once more.
-    for (groups, nodes, idle_scans) in [(12, 300, 3), (20, 500, 3), (200, 5000, 32)] {
+    // The largest rests for long enough to read everything once more.
+    for (groups, nodes, idle_scans) in [(12, 300, 3), (20, 500, 3), (200, 5000, 16)] {
         let fleet = fleet::build(
             Options {
                 real: false,
@@ -48,12 +50,22 @@ pub async fn run() {
             nodes,
         )
         .await;
-        let provider = crate::serve(&fleet.lab, "admin-kubeconfig").await;
+        let mut providers = Vec::new();
+        for binary in Binary::all() {
+            providers.push(crate::serve_with(&binary, &fleet.lab, "admin-kubeconfig", &[]).await);
+        }
+        let idle = join_all(
+            providers
+                .iter()
+                .map(|provider| footprint::idle_cpu(provider, idle_scans)),
+        )
+        .await;
+        let provider = providers.remove(0);
+        drop(providers);
         let builds = async || {
             let sum = provider.metric("snapshot_build_seconds_sum", &[]).await.unwrap();
             (sum, provider.metric("snapshot_build_seconds_count", &[]).await.unwrap())
         };
-        let idle_cpu = footprint::idle_cpu(&provider, idle_scans).await;
         let before = builds().await;
         let measure = async { (reads(&fleet, &provider).await, freshness(&fleet, &provider).await) };
         let ([empty, node, group], visible) = tokio::select! {
@@ -72,10 +84,13 @@ pub async fn run() {
         println!("  p99 of a per-node read during increases: {beside_writes:.2?}");
         println!("  p99 until a change shows: {visible:.1?}");
         println!(
-            "  snapshot: {:.2} ms; peak memory {:.1} MiB; idle {idle_cpu:.2}% of a core",
+            "  snapshot: {:.2} ms; peak memory {:.1} MiB",
             (after.0 - before.0) / (after.1 - before.1) * 1000.0,
             footprint::memory(&provider, "VmHWM")
         );
+        for (binary, cpu) in Binary::all().iter().zip(idle) {
+            println!("  idle, with {}: {cpu:.2}% of a core", binary.name);
+        }
     }
 }
 
