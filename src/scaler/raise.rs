@@ -23,6 +23,9 @@ use crate::{
     ports::ApiError,
 };
 
+/// A waiting call, with its delta, that another's patch includes.
+type Passenger = Arc<Ticket<u32>>;
+
 pub struct Increase {
     pub count: u32,
     /// To be written in the same patch.
@@ -157,7 +160,7 @@ fn plan_together(
     id: &GroupId,
     delta: u32,
     line: &Line<u32>,
-) -> Result<(Increase, Vec<Arc<Ticket<u32>>>), WriteError> {
+) -> Result<(Increase, Vec<Passenger>), WriteError> {
     let group = find(snapshot, id)?;
     let from = group.deployment.replicas;
     let mut replicas = increase::plan(group, delta).map_err(WriteError::NoRoom)?;

@@ -126,7 +126,8 @@ async fn what_no_cache_shows_yet_is_found_just_before_the_write() {
 #[tokio::test]
 async fn a_vm_that_pve_would_not_destroy_is_kept_as_soon_as_its_node_is_unneeded() {
     let (lab, provider, nodes) = start_with_workers(4).await;
-    let causes: [(&str, fn(&mut Guest, bool)); 4] = [
+    type Switch = fn(&mut Guest, bool);
+    let causes: [(&str, Switch); 4] = [
         ("ha-resource", |guest, on| guest.ha = on),
         ("replicated", |guest, on| guest.replicated = on),
         ("protected", |guest, on| guest.set("protection", u8::from(on))),

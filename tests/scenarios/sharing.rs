@@ -172,7 +172,7 @@ async fn a_claim_costs_one_request_and_a_tenant_learns_nothing_of_its_neighbours
     assert_eq!(lab.proxy.count("/namespaces/team"), 0);
     let problems = provider.status().await["problems"].take();
     assert!(
-        matches!(&problems.list()[..], [only] if only["code"] == "claim-unreadable"),
+        matches!(problems.list(), [only] if only["code"] == "claim-unreadable"),
         "{problems}"
     );
 }
