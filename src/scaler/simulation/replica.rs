@@ -289,7 +289,10 @@ fn land(truth: &Shared, method: &Method, path: &str, body: &Value) -> Result<Str
         // The object may be gone, and then `old` is a refusal with no name.
         let name = old["metadata"]["name"].text_or_empty();
         truth.trace(format_args!("PROVIDER {method} {name} {body} -> {code}"));
-        truth.writes += 1;
+        // A claim is withdrawn a minute after its patch, when all else may be at rest.
+        let mut annotations = body["metadata"]["annotations"].as_object().into_iter().flatten();
+        let is_a_withdrawal = path.contains("/leases") && annotations.all(|(_, claim)| claim.is_null());
+        truth.writes += u64::from(!is_a_withdrawal);
         let is_judged = code == 200 && truth.note_write(method.as_str(), &old, &reply);
         match code {
             _ if is_judged => {}

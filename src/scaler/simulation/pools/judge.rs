@@ -234,8 +234,13 @@ impl Truth {
                 .iter()
                 .filter(|(name, known)| known.group == *group && !judge.spent.contains(*name));
             let fitting = machines.filter(|(_, known)| known.first_ready >= Some(since) && known.was_lately(true, now));
+            // Of several that would do, the one that the entry names. Another may be needed for its own old Machine.
+            let is_named = |name: &str| {
+                let machine = self.store.get("machines", name);
+                machine.is_some_and(|machine| machine["metadata"]["uid"] == entry["new"])
+            };
             fitting
-                .min_by_key(|(_, known)| known.first_ready)
+                .min_by_key(|(name, known)| (!is_named(name), known.first_ready))
                 .map(|(name, _)| name.clone())
         };
         // Another replica can end a replacement while this one is acting on it.
