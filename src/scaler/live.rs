@@ -56,6 +56,8 @@ pub struct Reads {
     pub nodes: Vec<(ObjectKey, Option<Object>)>,
     /// `None` if the cache has to do.
     pub volumes: Option<Vec<Object>>,
+    /// All that our namespace has. With none, Cluster API may skip the drain.
+    pub control_plane_machines: Option<Vec<Object>>,
 }
 
 impl Reads {
@@ -63,6 +65,12 @@ impl Reads {
         for deployment in self.deployments {
             // The cache may have a later version, from an increase that landed since.
             world.inventory.apply(Change::Put(deployment), world.now);
+        }
+        if let Some(machines) = self.control_plane_machines {
+            let cluster = &world.policy.cluster;
+            let is_ours = |machine: &Machine| machine.control_plane && machine.cluster == *cluster;
+            world.inventory.machines.retain(|_, machine| !is_ours(machine));
+            machines.into_iter().for_each(|machine| world.put(machine));
         }
         self.groups.into_iter().for_each(|group| group.put_into(&mut world));
         for (key, node) in self.nodes {

@@ -171,9 +171,15 @@ async fn the_rendered_provider_scales_under_real_rbac_and_needs_every_rule() {
     assert!(!provider.log().contains("RBAC does not let us"));
     drop(provider);
 
-    let rules = lab.kube.send("GET", ROLE, &Value::Null).await.1["rules"]
+    let mut rules = lab.kube.send("GET", ROLE, &Value::Null).await.1["rules"]
         .list()
         .to_vec();
+    // The control plane is read only for a replacement, which `keeping.rs` covers.
+    let of_control_plane = rules.extract_if(.., |rule| rule["apiGroups"][0] == "controlplane.cluster.x-k8s.io");
+    assert_eq!(
+        Vec::from_iter(of_control_plane.map(|rule| rule["verbs"].clone())),
+        [json!(["get"])]
+    );
     let pairs = |rule: &Value| {
         let verbs = |resource: &Value| {
             Vec::from_iter(

@@ -5,14 +5,14 @@ use kube::core::params::{GetParams, ListParams};
 use secrecy::SecretString;
 use serde_json::{Value, json};
 
-use super::{Api, collection_of, decode};
+use super::{Api, Scope, collection_of, decode};
 use crate::{
     capi::parse::survey,
     model::base::ids::ObjectKey,
     model::observed::{
         inventory::{Kind, Object},
         moves::{REBALANCE, Rebalance, SurveyedPod},
-        objects::{ControlPlane, ControlPlaneRef, MachineDeployment},
+        objects::{CONTROL_PLANE_LABEL, ControlPlane, ControlPlaneRef, MachineDeployment},
     },
     ports::ApiError,
 };
@@ -23,6 +23,12 @@ impl Api {
         let annotations = json!({REBALANCE: json!(request).to_string()});
         let patch = json!({"metadata": {"uid": source.meta.uid, "annotations": annotations}});
         self.patch(Kind::MachineDeployment, &source.meta, patch).await
+    }
+
+    /// Of every cluster in our namespace.
+    pub async fn control_plane_machines(&self) -> Result<Vec<Object>, ApiError> {
+        let selector = Some(CONTROL_PLANE_LABEL.to_owned());
+        Ok(self.list_all(Kind::Machine, Scope::Own, selector).await?.objects)
     }
 
     /// The one that Cluster API keeps for a cluster.

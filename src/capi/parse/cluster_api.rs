@@ -9,8 +9,9 @@ use crate::model::base::ids::Digest;
 use crate::model::base::labels::Labels;
 use crate::model::observed::{
     objects::{
-        Amount, Cluster, ControlPlaneRef, DEPLOYMENT_LABEL, FieldManager, Machine, MachineDeployment, MachineSet,
-        MachineTemplateSpec, ObjectMeta, ObjectRef, SEEN_ON, Strategy, TOPOLOGY_FINALIZER,
+        Amount, CONTROL_PLANE_LABEL, Cluster, ControlPlaneRef, DEPLOYMENT_LABEL, FieldManager, Machine,
+        MachineDeployment, MachineSet, MachineTemplateSpec, ObjectMeta, ObjectRef, SEEN_ON, Strategy,
+        TOPOLOGY_FINALIZER,
     },
     pool::{MachineRule, POOL_HOSTS, REVISION_LABEL},
     removals::{DELETE_MACHINE, DeleteAnnotation, NODE_WHEN_MARKED, NodeWhenMarked, PendingRemovals, REMOVING},
@@ -237,9 +238,7 @@ pub fn machine(machine: Fields<'_>, labels: Arc<Labels>) -> Machine {
         node_when_marked: machine
             .entry("metadata.annotations", NODE_WHEN_MARKED)
             .map(NodeWhenMarked::parse),
-        control_plane: machine
-            .entry("metadata.labels", "cluster.x-k8s.io/control-plane")
-            .is_some(),
+        control_plane: machine.entry("metadata.labels", CONTROL_PLANE_LABEL).is_some(),
         unhealthy: ["NodeHealthy", "HealthCheckSucceeded"]
             .iter()
             .filter_map(|kind| machine.condition(kind))

@@ -145,9 +145,15 @@ impl Store {
                 return self.create(&target, body.clone(), &manager, now);
             }
             let selector = parameter(uri, "labelSelector");
-            let wanted = selector.as_deref().and_then(|selector| selector.split_once('='));
-            let selected =
-                |object: &&Arc<Value>| wanted.is_none_or(|(key, value)| object["metadata"]["labels"][key] == value);
+            let selected = |object: &&Arc<Value>| {
+                let labels = &object["metadata"]["labels"];
+                selector
+                    .as_deref()
+                    .is_none_or(|selector| match selector.split_once('=') {
+                        Some((key, value)) => labels[key] == value,
+                        None => !labels[selector].is_null(),
+                    })
+            };
             let start = parameter(uri, "continue").unwrap_or_default();
             let (version, after) = start
                 .split_once('/')

@@ -18,6 +18,7 @@ use crate::model::base::{
 pub const CLUSTER_LABEL: &str = "cluster.x-k8s.io/cluster-name";
 pub const DEPLOYMENT_LABEL: &str = "cluster.x-k8s.io/deployment-name";
 
+pub const CONTROL_PLANE_LABEL: &str = "cluster.x-k8s.io/control-plane";
 /// A ClusterClass's topology puts this on each MachineSet that has its label.
 pub const TOPOLOGY_FINALIZER: &str = "machineset.topology.cluster.x-k8s.io";
 

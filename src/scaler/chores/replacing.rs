@@ -125,17 +125,19 @@ impl Writer {
     async fn read_for_step(&self, due: &DueStep, groups: &[NodeGroup]) -> Result<Reads, ApiError> {
         let deployments = self.deployments(due.pool.as_deref()).await?;
         let of_groups = live::groups(&self.api, &self.cache, groups).await?;
-        let volumes = async {
-            match due.step.subject {
-                Some(_) => live::volumes(&self.api, &self.cache).await,
-                None => Ok(None),
+        let for_the_verdict = async {
+            if due.step.subject.is_none() {
+                return Ok((None, None));
             }
+            let both = try_join(live::volumes(&self.api, &self.cache), self.api.control_plane_machines());
+            both.await.map(|(volumes, machines)| (volumes, Some(machines)))
         };
-        let (nodes, volumes) = try_join(self.new_nodes(groups), volumes).await?;
+        let (nodes, (volumes, control_plane_machines)) = try_join(self.new_nodes(groups), for_the_verdict).await?;
         Ok(Reads {
             deployments,
             nodes,
             volumes,
+            control_plane_machines,
             ..of_groups
         })
     }

@@ -73,6 +73,7 @@ impl Truth {
     /// Ends the faults, and has the operator give up a version that does not work.
     fn heal_pool(&mut self) {
         self.heal();
+        self.give_up_on_departed_hosts();
         self.write(&Write::pool_hosts(Some("*")));
         if self.store.get("machinedeployments", SOURCE).unwrap()["spec"]["template"]["spec"]["version"] == BROKEN {
             self.write(&Write::pool_version(VERSIONS[0]));

@@ -6,11 +6,11 @@ use std::{
 };
 
 use jiff::Timestamp;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{
     lab::{
-        kube::Object,
+        kube::{Object, Write},
         manifests::{DEPLOYMENT_LABEL, MARK, RECORD},
         pool::{REBALANCE, REPLACING, host_of},
     },
@@ -92,6 +92,20 @@ impl Truth {
             }
         }
         self.pool_judge = Some(judge);
+    }
+
+    /// As cluster-autoscaler would. It can grow a group by PVE's last readings just after the host has left.
+    pub fn give_up_on_departed_hosts(&mut self) {
+        for name in self.host_groups() {
+            let group = self.store.get("machinedeployments", &name).unwrap();
+            let replicas = group["spec"]["replicas"].number();
+            let has_left = !self.pve.hosts.contains_key(host_of(group).unwrap());
+            if has_left && replicas > 0 && replacements(group).is_empty() {
+                let patch = json!({"spec": {"replicas": 0}});
+                self.write(&Write::patch("machinedeployments", &name, patch));
+                *self.pool_judge.as_mut().unwrap().cancelled.entry(name).or_default() += replicas;
+            }
+        }
     }
 
     /// Judges what Cluster API and the garbage collector have deleted.
