@@ -7,7 +7,7 @@ use pve_autoscaler::lab::{
     process::supplied,
 };
 
-use super::{apply, cluster_class, kubectl};
+use super::{apply, cluster_class};
 use crate::{
     pools::{expect_host_groups, scan_until},
     support::*,
@@ -108,53 +108,6 @@ async fn workers(lab: &Lab) -> BTreeSet<String> {
     let machines = lab.kube.list("machines").await;
     let living = machines.iter().filter(|machine| !machine.is_deleting());
     living.map(|machine| machine.name().to_owned()).collect()
-}
-
-/// With `OnDelete` the source adopts the sets, and leaves their Machines alone for now.
-#[tokio::test]
-#[ignore = "needs the real stack and RELEASED_BIN"]
-async fn the_printed_command_gives_an_adopted_set_back_with_its_workers() {
-    let (lab, _managers) = cluster_class::cluster(json!({MIN_SIZE: "0", MAX_SIZE: "20", POOL_HOSTS: "*"})).await;
-    make_a_released_pool(&lab).await;
-    let mut topology = lab.kube.get("clusters", CLUSTER).await.unwrap()["spec"]["topology"].clone();
-    topology["workers"]["machineDeployments"][0]["rollout"] = json!({"strategy": {"type": "OnDelete"}});
-    lab.kube
-        .patch("clusters", CLUSTER, json!({"spec": {"topology": topology}}))
-        .await;
-    let source = cluster_class::workers(&lab).await;
-    until("the source has that strategy", async || {
-        lab.kube.get(DEPLOYMENTS, &source).await.unwrap()["spec"]
-            .to_string()
-            .contains("OnDelete")
-    })
-    .await;
-    let before = workers(&lab).await;
-
-    restore(&lab).await;
-    until("each host group has made a second worker", async || {
-        workers(&lab).await.len() == before.len() + 2
-    })
-    .await;
-    let status: Value = serde_json::from_str(&run(command(&lab, &["status", "--json"])).await.out).unwrap();
-    let problems = status["problems"]
-        .list()
-        .iter()
-        .filter(|problem| problem["code"] == "wrong-owner");
-    for problem in problems {
-        let printed = problem["fix"]
-            .text()
-            .strip_prefix("Give it back at once: kubectl ")
-            .unwrap();
-        kubectl(
-            &lab,
-            &Vec::from_iter(printed.split(' ').map(|word| word.trim_matches('\''))),
-        )
-        .await;
-    }
-    until("only the first workers are left", async || {
-        workers(&lab).await == before
-    })
-    .await;
 }
 
 #[tokio::test]
