@@ -97,9 +97,13 @@ impl Writer {
 
         let has_lasted = repeats >= ROUNDS_UNTIL_IT_LASTS;
         let failure = errors.iter().find(|error| has_lasted || is_refusal(error));
-        self.cache.note(|notes| match failure {
-            Some(WriteError::Api(error)) => drop(notes.failures.insert(duty.clone(), error.to_string())),
-            Some(error) => drop(notes.failures.insert(duty.clone(), error.to_string())),
+        // Each problem says what could not be written, so it needs only the server's answer.
+        let why = failure.map(|error| match error {
+            WriteError::Api(answer) => answer.to_string(),
+            other => other.to_string(),
+        });
+        self.cache.note(|notes| match why {
+            Some(why) => drop(notes.failures.insert(duty.clone(), why)),
             None => drop(notes.failures.remove(&duty)),
         });
         let mut pause = FIRST_PAUSE.saturating_mul(2u32.saturating_pow(repeats));

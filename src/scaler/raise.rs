@@ -142,7 +142,7 @@ impl Writer {
 /// `snapshot` is the one in which the room for `count` more VMs was found.
 fn own_claim(snapshot: &Snapshot, group: &NodeGroup, count: u32) -> OwnClaim {
     let world = &snapshot.world;
-    let seen = world.inventory.claims.values().flat_map(|lease| lease.entries.keys());
+    let seen = world.seen_claims().map(|(id, _)| id);
     OwnClaim {
         planned_on: group.deployment.clone(),
         replicas: group.deployment.replicas.saturating_add(count),

@@ -33,6 +33,7 @@ const GROUPS_TIDIED_TOGETHER: usize = 16;
 /// For a Node whose pods stand in the way. Any other is looked at once, and again just before each step.
 const SURVEY_INTERVAL: Duration = Duration::from_secs(30);
 const SURVEY_RETRY: Duration = Duration::from_secs(5);
+/// Ample for Cluster API to give a new group its MachineSet.
 const GROUP_SETUP: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug)]
@@ -92,7 +93,9 @@ pub fn chores(snapshot: &Snapshot) -> BTreeMap<Duty, Vec<Chore>> {
         for (group, edit) in notices::plan(snapshot) {
             add(Duty::DrainNotices, Chore::Annotate(group, edit));
         }
-        replacing(snapshot, None).for_each(|chore| add(Duty::Replacing(None), chore));
+        if let Some(chore) = replacing(snapshot, None) {
+            add(Duty::Replacing(None), chore);
+        }
     }
 
     for pool in &snapshot.pools {
@@ -107,8 +110,9 @@ pub fn chores(snapshot: &Snapshot) -> BTreeMap<Duty, Vec<Chore>> {
                 .into_iter()
                 .for_each(|upkeep| add(duty.clone(), Chore::Upkeep(pool.clone(), upkeep)));
         }
-        if may_replace && !awaits_a_group && !pool.has_ended() {
-            replacing(snapshot, Some(pool)).for_each(|chore| add(Duty::Replacing(Some(pool.name.clone())), chore));
+        let may_take_a_step = may_replace && !awaits_a_group && !pool.has_ended();
+        if may_take_a_step && let Some(chore) = replacing(snapshot, Some(pool)) {
+            add(Duty::Replacing(Some(pool.name.clone())), chore);
         }
     }
     due
@@ -151,7 +155,8 @@ fn surveying(snapshot: &Snapshot, candidates: &[Candidate<'_>]) -> impl Iterator
         .chain((outdated != Outdated::default()).then_some(Chore::Forget(outdated)))
 }
 
-fn replacing(snapshot: &Snapshot, pool: Option<&Pool>) -> impl Iterator<Item = Chore> + use<> {
+/// The next step, or else a change in what the upgrade waits for.
+fn replacing(snapshot: &Snapshot, pool: Option<&Pool>) -> Option<Chore> {
     let name = pool.map(|pool| pool.name.clone());
     let is_upgrade = pool.is_some_and(|pool| pool::is_upgrading(snapshot, pool));
     let is_new = |group: &NodeGroup| snapshot.world.age_of(&group.deployment.meta) < GROUP_SETUP;
@@ -165,7 +170,7 @@ fn replacing(snapshot: &Snapshot, pool: Option<&Pool>) -> impl Iterator<Item = C
                 pool: name,
                 step,
             };
-            return Some(Chore::Step(due)).into_iter();
+            return Some(Chore::Step(due));
         }
         // Every upgrade waits for Cluster API to give its new groups their MachineSets.
         Next::Wait(waiting) if waiting.reason == WaitReason::ClusterApi && has_a_new_group => None,
@@ -177,9 +182,7 @@ fn replacing(snapshot: &Snapshot, pool: Option<&Pool>) -> impl Iterator<Item = C
         let told = snapshot.world.notes.pools.get(name).and_then(|notes| notes.told_wait);
         told != waiting.as_ref().map(|waiting| waiting.reason.into_str())
     };
-    name.filter(is_news)
-        .map(|name| Chore::TellOfWait(name, waiting))
-        .into_iter()
+    name.filter(is_news).map(|name| Chore::TellOfWait(name, waiting))
 }
 
 /// To follow "cannot". Two chores with the same words are the same work.

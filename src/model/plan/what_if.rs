@@ -46,7 +46,7 @@ pub fn add_planned_groups(world: &mut World, pools: &[Pool], seen: &World) -> bo
 }
 
 /// Adds a host group as it will be once we and Cluster API have made it.
-pub fn add_host_group(world: &mut World, source: &MachineDeployment, draft: &Draft) {
+fn add_host_group(world: &mut World, source: &MachineDeployment, draft: &Draft) {
     let Some(mut spec) = world
         .inventory
         .proxmox_machine_template(source)
