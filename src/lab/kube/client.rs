@@ -131,7 +131,9 @@ impl Kube {
 
     /// Removes every object of a kind, finalizers or not.
     pub async fn purge(&self, plural: &str) {
-        self.send("DELETE", &self.flavour.path(plural), &json!({})).await;
+        // No kubelet is there to confirm that a pod has stopped.
+        let at_once = json!({"gracePeriodSeconds": 0});
+        self.send("DELETE", &self.flavour.path(plural), &at_once).await;
         for object in self.list(plural).await {
             self.try_write(&Write::delete(plural, object.name())).await;
             self.try_write(&Write::patch(

@@ -17,6 +17,16 @@ use crate::lab::{
 /// Starting a server takes seconds, so tests that leave no trace beyond the lab's objects pass theirs on.
 static IDLE: Mutex<Vec<Real>> = Mutex::new(Vec::new());
 const MOST_IDLE: usize = 4;
+/// What a test can leave behind besides the lab's custom resources.
+const BUILT_IN: [&str; 7] = [
+    "nodes",
+    "events",
+    "configmaps",
+    "leases",
+    "pods",
+    "persistentvolumes",
+    "persistentvolumeclaims",
+];
 
 pub struct Real {
     pub url: String,
@@ -109,11 +119,7 @@ impl Real {
             return Self::with_lab_crds(flavour).await;
         };
         let kube = Kube::new(&server.url, flavour);
-        for plural in KINDS
-            .iter()
-            .map(|(plural, ..)| *plural)
-            .chain(["nodes", "events", "configmaps", "leases"])
-        {
+        for plural in KINDS.iter().map(|(plural, ..)| *plural).chain(BUILT_IN) {
             kube.purge(plural).await;
         }
         server
