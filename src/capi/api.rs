@@ -60,8 +60,13 @@ pub trait Transport: Send + Sync {
 impl ApiError {
     pub fn from_status(code: u16, message: &str) -> Self {
         let message = message.trim().to_owned();
+        // An admission policy may answer 403 too. But it refuses one object, where RBAC refuses all of a kind.
+        let is_by_admission = ["denied the request", "denied request", "exceeded quota"]
+            .iter()
+            .any(|words| message.contains(words));
         match code {
             401 => Self::Unauthorized,
+            403 if is_by_admission => Self::Rejected(message),
             403 => Self::Forbidden(message),
             404 => Self::NotFound(message),
             409 | 410 => Self::Conflict(message),

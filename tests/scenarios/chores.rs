@@ -89,3 +89,17 @@ async fn an_event_that_fails_costs_no_other() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_policy_that_guards_one_node_leaves_no_other_open_to_eviction() {
+    let (lab, provider, nodes) = start_with_workers(2).await;
+    let [guarded, other] = [nodes[0].name(), nodes[1].name()];
+    lab.proxy.rules().denied.push(format!("PATCH */nodes/{guarded}"));
+    lab.kube.create(local_volume(guarded)).await;
+    scan_until(&provider, "the refusal is a problem", async || {
+        provider.metric("problems", &["keeping-failed"]).await.is_some()
+    })
+    .await;
+    lab.kube.create(local_volume(other)).await;
+    crate::keeping::expect_kept(&lab, &provider, other, "local-volume").await;
+}

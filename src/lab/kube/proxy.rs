@@ -45,6 +45,8 @@ pub struct Rules {
     pub once: Vec<(String, Fault)>,
     /// Answer these with this code until further notice.
     pub always: Vec<(String, u16)>,
+    /// Refuse these as an admission webhook does.
+    pub denied: Vec<String>,
     /// Serve the second API version under the first one's name.
     pub alias: Option<(String, String)>,
     /// The only token accepted, if any is checked.
@@ -171,6 +173,9 @@ async fn forward(
         rules.requests.push(request.clone());
         if let Some((public, real)) = &rules.alias {
             path = path.replace(public, real);
+        }
+        if rules.denied.iter().any(|pattern| matches(pattern, &request)) {
+            return respond(failure(403, "admission webhook \"lab\" denied the request"));
         }
         let bearer = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
         let rejected = rules
