@@ -21,13 +21,14 @@ use super::own_claims::{OwnClaim, OwnClaims};
 use crate::{
     model::{
         base::{
-            ids::{ClaimId, Claimant},
+            ids::{ClaimId, Claimant, Uid},
             units::age,
         },
         observed::{
             claims::Claims,
             clocks::ApiClocks,
             inventory::{Change, Inventory, Kind},
+            moves::Surveyed,
             neighbours::LEDGER_KINDS,
             notes::Notes,
             objects::MachineDeployment,
@@ -208,6 +209,12 @@ impl Cache {
         if *notes != before {
             self.changed.notify_one();
         }
+    }
+
+    /// Unlike [`Self::note`] it copies nothing, since a large upgrade has hundreds of these.
+    pub(super) fn note_survey(&self, machine: Uid, surveyed: Surveyed) {
+        self.notes.lock().add_survey(machine, surveyed);
+        self.changed.notify_one();
     }
 
     pub(super) fn own_claims(&self) -> MutexGuard<'_, OwnClaims> {

@@ -28,7 +28,7 @@ pub async fn survey(api: &Api, cache: &Cache, targets: Vec<SurveyTarget>) {
             Ok(Err(error)) => Err(error.to_string()),
             Err(_elapsed) => Err("no answer in time".to_owned()),
         };
-        cache.note(|notes| notes.add_survey(target.machine, Surveyed { at, result }));
+        cache.note_survey(target.machine, Surveyed { at, result });
     };
     stream::iter(targets).for_each_concurrent(NODES_AT_ONCE, look).await;
 }

@@ -88,14 +88,18 @@ pub fn chores(snapshot: &Snapshot) -> BTreeMap<Duty, Vec<Chore>> {
     let is_unsurveyed = |candidate: &Candidate<'_>| {
         candidate.member.node.is_some() && !world.notes.surveys.contains_key(candidate.uid())
     };
-    let may_replace = !candidates.iter().any(is_unsurveyed);
-    if may_replace {
-        for (group, edit) in notices::plan(snapshot) {
-            add(Duty::DrainNotices, Chore::Annotate(group, edit));
+    let unsurveyed = candidates.iter().filter(|candidate| is_unsurveyed(candidate));
+    let unsurveyed_pools = HashSet::from_iter(unsurveyed.map(|candidate| candidate.group.living_pool()));
+    let may_replace_in = |pool: Option<&str>| !unsurveyed_pools.contains(&pool);
+    for (group, edit) in notices::plan(snapshot) {
+        if may_replace_in(group.living_pool()) {
+            add(Duty::DrainNotices, Chore::Annotate(group.deployment.clone(), edit));
         }
-        if let Some(chore) = replacing(snapshot, None) {
-            add(Duty::Replacing(None), chore);
-        }
+    }
+    if may_replace_in(None)
+        && let Some(chore) = replacing(snapshot, None)
+    {
+        add(Duty::Replacing(None), chore);
     }
 
     for pool in &snapshot.pools {
@@ -110,7 +114,7 @@ pub fn chores(snapshot: &Snapshot) -> BTreeMap<Duty, Vec<Chore>> {
                 .into_iter()
                 .for_each(|upkeep| add(duty.clone(), Chore::Upkeep(pool.clone(), upkeep)));
         }
-        let may_take_a_step = may_replace && !awaits_a_group && !pool.has_ended();
+        let may_take_a_step = may_replace_in(Some(&pool.name)) && !awaits_a_group && !pool.has_ended();
         if may_take_a_step && let Some(chore) = replacing(snapshot, Some(pool)) {
             add(Duty::Replacing(Some(pool.name.clone())), chore);
         }

@@ -1,6 +1,6 @@
 //! Keeps the two annotations about moves: each draining group's notice, and a pool's request to be rebalanced.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
 use super::{
     moves, pool,
@@ -8,10 +8,7 @@ use super::{
 };
 use crate::model::{
     groups::{group::NodeGroup, holds::HoldReason},
-    observed::{
-        moves::{DRAINING, DrainNotice, NOTICE_RENEWAL, REBALANCE},
-        objects::MachineDeployment,
-    },
+    observed::moves::{DRAINING, DrainNotice, NOTICE_RENEWAL, REBALANCE},
     snapshot::Snapshot,
 };
 
@@ -28,7 +25,7 @@ pub enum Edit {
     Remove(&'static str),
 }
 
-pub fn plan(snapshot: &Snapshot) -> Vec<(Arc<MachineDeployment>, Edit)> {
+pub fn plan(snapshot: &Snapshot) -> Vec<(&NodeGroup, Edit)> {
     let is_draining = snapshot.world.is_any_host_draining();
     // By pool, and once for all other groups.
     let mut waits = BTreeMap::new();
@@ -51,7 +48,7 @@ pub fn plan(snapshot: &Snapshot) -> Vec<(Arc<MachineDeployment>, Edit)> {
             notify(snapshot, group, &candidates, waiting.clone())
         };
         let edit = edit.or_else(|| is_rebalancing_over(snapshot, group).then_some(Edit::Remove(REBALANCE)));
-        edits.extend(edit.map(|edit| (group.deployment.clone(), edit)));
+        edits.extend(edit.map(|edit| (group, edit)));
     }
     edits
 }

@@ -59,7 +59,19 @@ fn each_duty_has_chores_only_while_there_is_work() {
                 vec![Duty::Surveying],
             ),
             (
-                "or that lacks a host group",
+                "beside a drain elsewhere whose pods have not",
+                |w| {
+                    w.begin_upgrade();
+                    w.add_host("pv3", 103);
+                    w.annotate(POOL, POOL_HOSTS, "pv1,pv2");
+                    w.add_group("other", &["pv3"]);
+                    w.grow("other", Stage::Joined);
+                    w.drain("pv3");
+                },
+                vec![Duty::Surveying, replacing()],
+            ),
+            (
+                "an upgrade that lacks a host group",
                 upgrade_with_a_new_host,
                 vec![host_groups()],
             ),
