@@ -1,5 +1,8 @@
 //! The steps of an upgrade: which Machine is replaced, where, how many at once, and what cluster-autoscaler sees.
 
+mod newcomers;
+mod record;
+
 use super::{fixture::Stage::*, host_fixture::*};
 use crate::model::{
     groups::{instance_id::NodeKey, member::Member},
@@ -500,188 +503,6 @@ fn the_old_machine_goes_only_once_the_new_node_is_ready() {
 }
 
 #[test]
-fn one_new_node_never_stands_for_two_old_machines() {
-    let mut world = upgrading([2, 0]);
-    allow(&mut world, 2, 0);
-    let group = world.on("pv1");
-    (0..2).for_each(|_| take_step(&mut world));
-    for number in [1, 2] {
-        world.add_machine(&group, Joined);
-        world.machine(&format!("{group}-{number}")).meta.created = NOW;
-    }
-    let idle = NodeKey {
-        name: Some(newcomer(&world).as_str().into()),
-        provider_id: None,
-        fake: false,
-    };
-    let removal = removal::plan(&world, &world.group(&group), &RemovalRequest::Nodes(vec![idle]));
-    assert_eq!(removal.machines.len(), 1);
-    assert_eq!(record_after(&world.group(&group), &removal).unwrap().entries.len(), 1);
-}
-
-#[test]
-fn a_new_machine_that_is_overtaken_is_still_waited_for() {
-    let mut world = upgrading([2, 0]);
-    allow(&mut world, 2, 0);
-    let group = world.on("pv1");
-    take_step(&mut world);
-    arrive(&mut world, Joined);
-    world.still_start(&newcomer(&world));
-    age_by(&mut world, 1);
-    take_step(&mut world);
-    world.add_machine(&group, Joined);
-    world.machine(&format!("{group}-2")).meta.created = NOW;
-
-    assert_eq!(next(&world), "remove outdated pv1 #2");
-    take_step(&mut world);
-    assert!(!world.group(&group).newcomers.members().any(Member::is_ready));
-}
-
-/// The entry has stayed for a day, as it does while the old Machine is kept.
-#[test]
-fn a_machine_that_has_been_ready_is_never_undone() {
-    fn reboot(world: &mut World, machine: &str) {
-        world.still_start(machine);
-        world.node(machine).readiness_has_changed = true;
-    }
-    fn name_it(world: &mut World) {
-        *world = world.clone().with_newcomers_named();
-    }
-    /// cluster-autoscaler has added it since.
-    fn add_another(world: &mut World) -> String {
-        let name = format!("{}-2", world.on("pv1"));
-        world.grow(&world.on("pv1"), Joined);
-        world.machine(&name).meta.created = ago(3600);
-        name
-    }
-    let mut start = surging();
-    arrive(&mut start, Joined);
-    age_by(&mut start, 24 * 60);
-    check(
-        &start,
-        next,
-        &[
-            ("it never was", |w| w.still_start(&newcomer(w)), "remove current pv1 #1"),
-            (
-                "we saw it ready",
-                |w| w.node(&newcomer(w)).ready = false,
-                "wait for node",
-            ),
-            (
-                "it was while we were down",
-                |w| reboot(w, &newcomer(w)),
-                "wait for node",
-            ),
-            (
-                "its kubelet is silent",
-                |w| {
-                    w.still_start(&newcomer(w));
-                    w.node(&newcomer(w)).is_silent = true;
-                },
-                "wait for node",
-            ),
-            ("its Node is gone", |w| w.remove_node(&newcomer(w)), "wait for node"),
-            (
-                "only the record knows",
-                |w| {
-                    name_it(w);
-                    w.still_start(&newcomer(w));
-                },
-                "wait for node",
-            ),
-            (
-                "another one reboots",
-                |w| {
-                    name_it(w);
-                    let other = add_another(w);
-                    reboot(w, &other);
-                },
-                "remove outdated pv1 #1",
-            ),
-            (
-                "the same in a record that names nobody",
-                |w| {
-                    let other = add_another(w);
-                    reboot(w, &other);
-                },
-                "wait for node",
-            ),
-        ],
-    );
-}
-
-#[test]
-fn a_replacement_follows_its_replica_when_a_health_check_deletes_the_new_machine() {
-    fn named(world: &World) -> (String, Option<String>) {
-        let record = &world
-            .clone()
-            .with_newcomers_named()
-            .group(&world.on("pv1"))
-            .deployment
-            .replacements;
-        let number = record.entries[0]
-            .newcomer
-            .as_ref()
-            .and_then(|uid| uid.rsplit('-').next());
-        (next(world), number.map(String::from))
-    }
-    fn add_second(world: &mut World, stage: Stage) {
-        world.add_machine(&world.on("pv1"), stage);
-        world.machine(&format!("{}-2", world.on("pv1"))).meta.created = NOW;
-    }
-    let mut start = surging();
-    arrive(&mut start, Running);
-    let mut start = start.with_newcomers_named();
-    start.machine(&newcomer(&start)).meta.deleting = true;
-    let expected = |next: &str, number: &str| (next.to_owned(), Some(number.to_owned()));
-    check(
-        &start,
-        named,
-        &[
-            ("no successor yet", |_| {}, expected("wait for node", "1")),
-            (
-                "its successor",
-                |w| add_second(w, Running),
-                expected("wait for node", "2"),
-            ),
-            (
-                "a worker that may be anybody's",
-                |w| add_second(w, Joined),
-                expected("clear the record", "1"),
-            ),
-            (
-                "its replica went too",
-                |w| w.scale(&w.on("pv1"), 0),
-                expected("clear the record", "1"),
-            ),
-        ],
-    );
-}
-
-/// Two were under way. The first is over, and its new Machine is younger than the second's entry.
-#[test]
-fn a_record_that_names_no_newcomer_is_finished_once() {
-    let mut world = upgrading([2, 0]);
-    let (group, old) = (world.on("pv1"), world.old_machine_on("pv1"));
-    let released = format!(
-        r#"{{"entries":[{{"old":"{old}","stage":"surge","since":"{}"}}]}}"#,
-        ago(700)
-    );
-    world.deployment(&group).replacements = Replacements::parse(&released).unwrap();
-    world.grow(&group, Joined);
-    world.grow(&group, Running);
-    assert_eq!(next(&world), "wait for node");
-
-    world.add_node(&format!("{group}-2"));
-    assert_eq!(next(&world), "remove outdated pv1 #1");
-    take_step(&mut world);
-    assert_eq!(next(&world), "wait for drain");
-    destroy(&mut world, &old);
-    assert_eq!(next(&world), "clear the record");
-    assert_eq!(world.group(&group).deployment.replicas, 2);
-}
-
-#[test]
 fn a_host_that_dies_in_mid_replacement_does_not_stop_the_others() {
     let mut world = upgrading([1, 1]);
     take_step(&mut world);
@@ -804,33 +625,6 @@ fn cluster_autoscaler_may_remove_nothing_until_the_drain_ends() {
     );
 }
 
-/// It would try to undo an increase that it did not ask for, and skip its loops.
-#[test]
-fn cluster_autoscaler_does_not_see_a_newcomer_until_it_has_joined() {
-    let seen = |world: &World| {
-        let group = world.group(&world.on("pv1"));
-        (group.target(), group.instance_list.instances.len())
-    };
-    check(
-        &surging(),
-        seen,
-        &[
-            ("a replica", |_| {}, (0, 0)),
-            ("a VM", |w| arrive(w, Running), (0, 0)),
-            (
-                "a failure",
-                |w| {
-                    arrive(w, Requested);
-                    w.fail(&newcomer(w));
-                },
-                (0, 0),
-            ),
-            ("beside an increase of its own", |w| w.scale(&w.on("pv1"), 3), (2, 2)),
-            ("a Node", |w| arrive(w, Joined), (1, 1)),
-        ],
-    );
-}
-
 #[test]
 fn a_surge_does_not_count_against_the_maximum() {
     let mut world = surging();
@@ -854,52 +648,6 @@ fn a_blocked_drain_is_waited_for_and_its_group_offers_no_growth() {
     assert!(world.group(&world.on("pv1")).headroom > 0);
     block(&mut world, &new);
     assert_eq!(world.group(&world.on("pv1")).headroom, 0);
-}
-
-#[test]
-fn invented_debts_grow_no_pool_past_its_maximum() {
-    let mut world = World::with_a_pool([2, 0]);
-    world.annotate(POOL, MAX_SIZE, "3");
-    let group = world.on("pv2");
-    for number in 0..6 {
-        let record = &mut world.deployment(&group).replacements;
-        *record = record.with(
-            &format!("invented-{number}").as_str().into(),
-            replacements::Stage::Owed,
-            NOW,
-        );
-    }
-    while let Next::Step(_) = plan(&world) {
-        take_step(&mut world);
-    }
-    assert_eq!(world.deployment(&group).replicas, 1);
-}
-
-#[test]
-fn a_record_over_its_limit_holds_its_group_and_is_named() {
-    let fault_with = |entries: usize| {
-        let entry = serde_json::json!({"old": "a", "stage": "owed", "since": NOW});
-        let record = serde_json::json!({"entries": vec![entry; entries]}).to_string();
-        let metadata = serde_json::json!({"name": "a", "annotations": {replacements::REPLACING: record}});
-        let group = serde_json::json!({"metadata": metadata, "spec": {"clusterName": "lab1", "replicas": 1}});
-        crate::capi::parse::Parser::default()
-            .parse(Kind::MachineDeployment, &group)
-            .meta()
-            .unreadable
-            .clone()
-    };
-    assert_eq!(fault_with(replacements::MOST_ENTRIES), None);
-    assert!(
-        fault_with(3000)
-            .unwrap()
-            .contains("pve-autoscaler/replacing has over 64 entries")
-    );
-}
-
-#[test]
-fn the_record_is_read_as_it_was_released() {
-    let text = r#"{"entries":[{"old":"u1","stage":"surge","since":"2026-01-01T00:00:00Z"},{"old":"u2","stage":"owed","since":"2026-01-01T00:00:00Z"},{"old":"u3","stage":"refill","since":"2026-01-01T00:00:00Z"}],"failure":{"count":1,"at":"2026-01-01T00:00:00Z","cause":"why"}}"#;
-    assert_eq!(Replacements::parse(text).unwrap().value().as_deref(), Some(text));
 }
 
 #[test]
