@@ -28,7 +28,7 @@ use super::{
         selection::{SkippedDeployment, skip_reason},
         verdict::drain::Draining,
     },
-    observed::{admission::AdmissionRule, pve::PollTargets, world::World},
+    observed::{admission::AdmissionRule, objects::MachineDeployment, pve::PollTargets, world::World},
     resolve::{
         adoption,
         links::{MachineLinks, link_machines},
@@ -38,7 +38,7 @@ use super::{
     },
 };
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Snapshot {
     /// What it was made from.
     pub world: World,
@@ -63,12 +63,17 @@ pub struct Snapshot {
 
 impl Snapshot {
     pub fn build(world: World) -> Self {
+        Self::of_some(world, |_| true)
+    }
+
+    /// For a question about a few groups of many. The others' Machines still take their room.
+    pub fn of_some(world: World, is_wanted: impl Fn(&MachineDeployment) -> bool) -> Self {
         let World { inventory, policy, .. } = &world;
 
         // What belongs to what.
         let owners = Owners::new(inventory);
         let machines = link_machines(inventory, &policy.cluster);
-        let pools = gather(&world);
+        let pools = gather(&world, &is_wanted);
         let strays = adoption::strays(&world);
         let volumes = Volumes::new(&world);
         let draining = Draining::of_cluster(&world);
@@ -106,7 +111,7 @@ impl Snapshot {
         for deployment in inventory
             .machine_deployments
             .values()
-            .filter(|found| found.cluster == policy.cluster)
+            .filter(|found| found.cluster == policy.cluster && is_wanted(found))
         {
             let terms = pool_terms.remove(&deployment.meta.key);
             if let Some(reason) = skip_reason(deployment, policy).filter(|_| terms.is_none()) {
@@ -125,7 +130,7 @@ impl Snapshot {
 
         // The groups together.
         if admission.spreads_evenly() {
-            open_order::hold_back_others(&mut groups, &ledger);
+            open_order::hold_back_others(&mut groups, &ledger, &world);
         }
         if policy.divide_budgets {
             share_budgets(&mut groups, world.autoscaler.scans);

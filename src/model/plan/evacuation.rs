@@ -16,7 +16,7 @@ use crate::model::{
     observed::{objects::Machine, replacements::Stage, world::World},
     resolve::{
         links::{MachineLinks, link_machines},
-        residents::{Resident, residents},
+        residents::{Resident, clusters_here, residents},
     },
     snapshot::Snapshot,
 };
@@ -54,13 +54,43 @@ pub struct Stranded {
 
 /// Replaces a host's workers one at a time, as the providers would. Returns the world after that, too.
 pub fn evacuate(world: &World, host: &HostName, departure: Departure) -> (Evacuation, World) {
+    rehearse(world, host, departure, BTreeMap::new())
+}
+
+/// What the loss of each host would come to, each as if it were the only one.
+pub fn lose_each_host(world: &World) -> impl Iterator<Item = (&HostName, Evacuation)> {
+    let calm = without_surges(world.clone());
+    let of_cluster = |cluster: &ObjectKey| (cluster.clone(), Snapshot::build(what_if::as_cluster(&calm, cluster)));
+    let intact = BTreeMap::from_iter(clusters_here(world).map(of_cluster));
+    world.pve.host_names().map(move |host| {
+        // A lost host changes no other host's room, except by its templates. So most losses need no new snapshot.
+        let clones_from_it = |group: &NodeGroup| {
+            let is_there = group.pve_template.as_ref().is_some_and(|id| id.host == *host);
+            is_there && !group.hosts.contains(host)
+        };
+        let mut snapshots = intact.clone();
+        snapshots.retain(|_, snapshot| !snapshot.groups.iter().any(clones_from_it));
+        for snapshot in snapshots.values_mut() {
+            snapshot.world = what_if::losing(&snapshot.world, host);
+        }
+        (host, rehearse(world, host, Departure::Loss, snapshots).0)
+    })
+}
+
+/// `snapshots` are those that are at hand already, by cluster.
+fn rehearse(
+    world: &World,
+    host: &HostName,
+    departure: Departure,
+    snapshots: BTreeMap<ObjectKey, Snapshot>,
+) -> (Evacuation, World) {
     let before = match departure {
         Departure::Drain => what_if::draining(world, host),
         Departure::Loss => what_if::losing(world, host),
     };
     let mut rehearsal = Rehearsal {
         world: without_surges(before.clone()),
-        snapshots: BTreeMap::new(),
+        snapshots,
         has_spent: false,
     };
     let mut evacuation = Evacuation::default();
@@ -178,6 +208,7 @@ impl Rehearsal {
         self.snapshots.clear();
         self.has_spent = false;
     }
+
     fn snapshot(&mut self, cluster: &ObjectKey) -> &Snapshot {
         let build = || Snapshot::build(what_if::as_cluster(&self.world, cluster));
         self.snapshots.entry(cluster.clone()).or_insert_with(build)

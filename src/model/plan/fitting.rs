@@ -14,7 +14,7 @@ use crate::model::{
     },
     capacity::budget::sharing::{self, Sharer},
     groups::group::NodeGroup,
-    observed::{annotations::MAX_SIZE, pool::POOL_MAX_PER_HOST, world::World},
+    observed::{annotations::MAX_SIZE, objects::MachineDeployment, pool::POOL_MAX_PER_HOST, world::World},
     snapshot::Snapshot,
 };
 
@@ -41,11 +41,12 @@ impl Filling {
     }
 }
 
-/// Fills some groups of one cluster together, until none has room.
-pub fn fill(mut world: World, cluster: &ObjectKey, groups: &[GroupId]) -> Filling {
+/// Fills some groups together, until none has room. They are of the pool `name`, or are the one group of that name.
+pub fn fill(mut world: World, cluster: &ObjectKey, name: &str, groups: &[GroupId]) -> Filling {
+    let is_concerned = |found: &MachineDeployment| found.meta.name() == name || found.pool_name() == Some(name);
     let mut filling = Filling::default();
     loop {
-        let snapshot = Snapshot::build(what_if::as_cluster(&world, cluster));
+        let snapshot = Snapshot::of_some(what_if::as_cluster(&world, cluster), is_concerned);
         let groups = Vec::from_iter(groups.iter().filter_map(|id| snapshot.group(id)));
         let sharers = groups.iter().map(|group| Sharer {
             demand: &group.demand,
@@ -73,9 +74,9 @@ pub fn fill(mut world: World, cluster: &ObjectKey, groups: &[GroupId]) -> Fillin
     }
 }
 
-/// So that only the hosts limit these groups. `snapshot` is their cluster's.
-pub fn lift_sizes(world: &mut World, snapshot: &Snapshot) {
-    for group in &snapshot.groups {
+/// So that only the hosts limit these groups.
+pub fn lift_sizes(world: &mut World, groups: &[&NodeGroup]) {
+    for group in groups {
         if let Some(deployment) = world.inventory.machine_deployments.get_mut(&group.deployment.meta.key) {
             let annotations = &mut Arc::make_mut(deployment).annotations;
             annotations.remove(POOL_MAX_PER_HOST);

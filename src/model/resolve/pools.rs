@@ -74,10 +74,10 @@ pub enum Role {
 }
 
 /// The cluster's pools, by name. One whose source does not match `--group-selector` is another provider's.
-pub fn gather(world: &World) -> Vec<Pool> {
+pub fn gather(world: &World, is_wanted: impl Fn(&MachineDeployment) -> bool) -> Vec<Pool> {
     let World { inventory, policy, .. } = world;
     let mut by_name: BTreeMap<&str, Vec<&Arc<MachineDeployment>>> = BTreeMap::new();
-    for deployment in inventory.machine_deployments.values() {
+    for deployment in inventory.machine_deployments.values().filter(|found| is_wanted(found)) {
         if let Some(name) = deployment.pool_name().filter(|_| deployment.cluster == policy.cluster) {
             by_name.entry(name).or_default().push(deployment);
         }

@@ -8,7 +8,7 @@ use foldhash::{HashMap, HashMapExt};
 use crate::model::{base::ids::GroupId, groups::group::NodeGroup};
 
 /// Positions among the groups.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct GroupIndex {
     pub by_id: HashMap<GroupId, usize>,
     pub by_node_name: HashMap<Arc<str>, usize>,

@@ -109,6 +109,23 @@ fn a_group_over_two_hosts_has_room_until_the_provider_would_pick_badly() {
 }
 
 #[test]
+fn other_groups_wait_for_capmox_to_place_a_machine_but_not_for_ever() {
+    let mut world = World::example();
+    world.add_group("spread", &["pv1", "pv2"]);
+    world.add_group("other", &["pv1"]);
+    world.store("pv2", "local-lvm").available = gib(5);
+    world.grow("spread", Requested);
+    check(
+        &world,
+        |world| world.group("other").headroom > 0,
+        &[
+            ("a new one", |w| w.machine("spread-1").meta.created = ago(5), false),
+            ("a stuck one", |w| w.machine("spread-1").meta.created = ago(120), true),
+        ],
+    );
+}
+
+#[test]
 fn look_alike_groups_share_a_budget_that_is_too_small_for_both() {
     let mut start = World::with_machines(&[]);
     start.add_group("b", &["pv1"]);

@@ -92,6 +92,8 @@ proptest! {
         let question = Question { without_host: Some("pv1-1".into()), ..Question::default() };
         let loss = Answer::new(&bench.world, &question).losses.remove(0);
         prop_assert_eq!(loss.evacuation.workers, workers);
+        let among_all = Answer::new(&bench.world, &Question::default()).losses.remove(0);
+        prop_assert_eq!(&among_all.evacuation, &loss.evacuation);
 
         let others = Vec::from_iter((1..layout.hosts.len()).map(|index| (format!("group-{index}"), format!("pv1-{}", index + 1))));
         for (group, host) in &others {

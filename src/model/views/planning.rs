@@ -14,7 +14,7 @@ use crate::model::{
     groups::group::NodeGroup,
     observed::world::World,
     plan::{
-        evacuation::{Departure, Evacuation, evacuate},
+        evacuation::{Departure, Evacuation, evacuate, lose_each_host},
         fitting::{self, VmSize},
         pool::has_role,
         what_if,
@@ -72,12 +72,12 @@ impl Answer {
         let world = &with_planned_groups(world);
         let (losses, after) = match &question.without_host {
             Some(host) => {
-                let (loss, after) = Loss::of(world, host);
-                (vec![loss], after)
+                let (evacuation, after) = evacuate(world, host, Departure::Loss);
+                (vec![Loss::new(world, host, evacuation)], after)
             }
             None if question.size == VmSize::default() => {
-                let hosts = world.pve.host_names();
-                (hosts.map(|host| Loss::of(world, host).0).collect(), world.clone())
+                let losses = lose_each_host(world).map(|(host, evacuation)| Loss::new(world, host, evacuation));
+                (losses.collect(), world.clone())
             }
             None => (Vec::new(), world.clone()),
         };
@@ -96,41 +96,40 @@ fn with_planned_groups(world: &World) -> World {
     let mut planned = world.clone();
     for cluster in clusters_here(world) {
         let seen = what_if::as_cluster(world, cluster);
-        what_if::add_planned_groups(&mut planned, &gather(&seen), &seen);
+        what_if::add_planned_groups(&mut planned, &gather(&seen, |_| true), &seen);
     }
     planned
 }
 
 impl Loss {
-    fn of(world: &World, host: &HostName) -> (Self, World) {
-        let (evacuation, after) = evacuate(world, host, Departure::Loss);
-        let loss = Self {
+    fn new(world: &World, host: &HostName, evacuation: Evacuation) -> Self {
+        Self {
             host: host.clone(),
             fits: evacuation.fits(),
             evacuation,
             quorum_warning: quorum_warning(world, host),
-        };
-        (loss, after)
+        }
     }
 }
 
 impl Room {
     fn of_cluster(world: &World, cluster: &ObjectKey, size: VmSize) -> Vec<Self> {
         let snapshot = Snapshot::build(what_if::as_cluster(world, cluster));
-        let mut growing: BTreeMap<&str, Vec<&NodeGroup>> = BTreeMap::new();
+        let mut by_pool: BTreeMap<&str, Vec<&NodeGroup>> = BTreeMap::new();
         for group in &snapshot.groups {
             let name = group.pool.as_ref().map_or(group.name(), |membership| &membership.pool);
-            let may_grow = group.pool.is_none() || has_role(group, Role::Current);
-            growing.entry(name).or_default().extend(may_grow.then_some(group));
+            by_pool.entry(name).or_default().push(group);
         }
 
-        let room = |(name, groups): (&str, Vec<&NodeGroup>)| {
+        let room = |(name, members): (&str, Vec<&NodeGroup>)| {
+            let mut groups = members.clone();
+            groups.retain(|group| group.pool.is_none() || has_role(group, Role::Current));
             let ids = Vec::from_iter(groups.iter().map(|group| group.id.clone()));
             let mut world = world.clone();
             groups.iter().for_each(|group| fitting::resize(&mut world, group, size));
-            let within_sizes = fitting::fill(world.clone(), cluster, &ids);
-            fitting::lift_sizes(&mut world, &snapshot);
-            let filling = fitting::fill(world, cluster, &ids);
+            let within_sizes = fitting::fill(world.clone(), cluster, name, &ids);
+            fitting::lift_sizes(&mut world, &members);
+            let filling = fitting::fill(world, cluster, name, &ids);
             Self {
                 cluster: cluster.to_string(),
                 name: name.to_owned(),
@@ -142,6 +141,6 @@ impl Room {
                 limits: filling.limits,
             }
         };
-        growing.into_iter().map(room).collect()
+        by_pool.into_iter().map(room).collect()
     }
 }
