@@ -22,7 +22,7 @@ pub mod process;
 pub mod provider;
 pub mod pve;
 #[cfg(test)]
-mod refusals;
+pub mod refusals;
 
 pub use harness::{Lab, Options, PveAccess};
 

@@ -124,6 +124,8 @@ pub struct Guest {
     /// Further configuration keys, as they were set.
     pub extra: BTreeMap<String, serde_json::Value>,
     pub cloning: Option<actions::Cloning>,
+    /// As it was at each, by name.
+    pub snapshots: BTreeMap<String, Guest>,
 }
 
 impl Guest {

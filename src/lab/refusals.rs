@@ -13,7 +13,7 @@ const HOST: &str = "pv1-2";
 const TEMPLATE: u32 = 9101;
 
 #[derive(Debug, PartialEq)]
-enum Stage {
+pub enum Stage {
     Clone,
     Configure,
     Address,
@@ -32,7 +32,7 @@ fn fate(options: Options) -> Option<(Stage, String)> {
     let stage = match lab.pve.guests.values().find(|guest| is_worker(&guest.name)) {
         None => Stage::Clone,
         Some(guest) if guest.started.is_some() => Stage::Destroy,
-        Some(guest) if guest.extra.get("boot").is_some_and(|boot| boot == "order=scsi0;ide0") => Stage::Start,
+        Some(guest) if guest.boot_order().ends_with(";ide0") => Stage::Start,
         Some(_) if has_claim => Stage::CloudInit,
         Some(guest) if guest.configured => Stage::Address,
         Some(_) => Stage::Configure,
@@ -97,7 +97,7 @@ fn limit_a_container(options: &mut Options) {
     neighbour(options, container);
 }
 
-type Case = (&'static str, fn(&mut Options), Option<(Stage, &'static str)>);
+pub type Case = (&'static str, fn(&mut Options), Option<(Stage, &'static str)>);
 
 #[rustfmt::skip]
 const CASES: &[Case] = &[
@@ -158,6 +158,44 @@ const CASES: &[Case] = &[
     ("protection", |lab| template(lab, "protection", 1), Some((Stage::Destroy, "protection mode"))),
 ];
 
+/// The provider's own verdict is held to these too, in the model's tests.
+#[rustfmt::skip]
+pub const FINE_POINTS: &[Case] = &[
+    ("a stale entry beside a sound device", |lab| { one_gpu(lab); lab.pve.add_devices("gpu", HOST, 1); lab.pve.mappings.get_mut("gpu").unwrap()[1].is_stale = true }, Some((Stage::Start, "mapping invalid"))),
+    ("the same on another host", |lab| { one_gpu(lab); lab.pve.add_devices("gpu", "pv1-1", 1); lab.pve.mappings.get_mut("gpu").unwrap()[1].is_stale = true }, None),
+    ("a broken vnet", |lab| use_vnet(lab, HOST, VnetState::Error), Some((Stage::Start, "'vnet1' does not exist"))),
+    ("a sound one in its zone", |lab| { use_vnet(lab, HOST, VnetState::Up); lab.pve.add_vnet("vnet2", "z1", &[(HOST, VnetState::Error)]) }, None),
+    ("a lost ISO image that is named like a cloud-init drive", |lab| template(lab, "ide2", "local:iso/cloudinit-seed.iso,media=cdrom"), Some((Stage::Start, "cloudinit-seed.iso"))),
+    ("the same, if it is there", |lab| { template(lab, "ide2", "local:iso/cloudinit-seed.iso,media=cdrom"); lab.pve.host(HOST).store("local").isos.insert("cloudinit-seed.iso".into()); }, None),
+    ("a boot disk on ide0", |lab| { template(lab, "ide0", "local-lvm:base-9101-disk-1,size=4G"); template(lab, "boot", "order=ide0") }, Some((Stage::Start, "no bootable device"))),
+    ("a cloud-init drive there", |lab| template(lab, "ide0", "local-lvm:vm-9101-cloudinit,media=cdrom"), None),
+    ("a shared store that the template's host lacks", |lab| { clone_to_the_other_host(lab); lab.pve.host("pv1-1").stores.insert("nfs".into(), Store::ceph(100 * GIB)); lab.groups[1].machine["storage"] = "nfs".into() }, Some((Stage::Clone, "not available on node"))),
+    ("a linked clone with a cloud-init drive on thick LVM", |lab| link_beside_thick_lvm(lab, "ide2", "thick:vm-9101-cloudinit,media=cdrom"), None),
+    ("the same with TPM state", |lab| link_beside_thick_lvm(lab, "tpmstate0", "thick:vm-9101-disk-1,size=4M"), None),
+    ("a sound snapshot of a protected VM", |lab| { clone_a_snapshot(lab); template(lab, "protection", 1) }, None),
+    ("a snapshot from when it was protected", |lab| { template(lab, "protection", 1); clone_a_snapshot(lab); template(lab, "protection", 0) }, Some((Stage::Destroy, "protection mode"))),
+    ("a snapshot that is gone", |lab| machine(lab, json!({"snapName": "base"})), Some((Stage::Clone, "does not exist"))),
+    ("the host's CD-ROM drive", |lab| template(lab, "ide2", "cdrom,media=cdrom"), Some((Stage::Clone, "Sys.Console"))),
+    ("memory with its key", |lab| template(lab, "memory", "current=1024"), Some((Stage::Configure, "cannot decode"))),
+];
+
+fn link_beside_thick_lvm(options: &mut Options, key: &str, drive: &str) {
+    let thick = Store {
+        plugin: "lvm",
+        ..Store::thin(100 * GIB)
+    };
+    options.pve.host(HOST).stores.insert("thick".into(), thick);
+    template(options, key, drive);
+    machine(options, json!({"full": false}));
+}
+
+fn clone_a_snapshot(options: &mut Options) {
+    let original = options.pve.guest(TEMPLATE);
+    original.template = false;
+    original.snapshots.insert("base".into(), original.clone());
+    machine(options, json!({"snapName": "base"}));
+}
+
 fn like_a_worker() -> Guest {
     Guest {
         memory: 2 * GIB,
@@ -169,7 +207,7 @@ fn like_a_worker() -> Guest {
 
 #[test]
 fn each_fault_stops_a_vm_at_its_stage_and_nothing_else_does() {
-    for (name, change, expected) in CASES {
+    for (name, change, expected) in CASES.iter().chain(FINE_POINTS) {
         let mut options = Options::default();
         change(&mut options);
         let found = fate(options);

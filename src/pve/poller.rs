@@ -252,8 +252,11 @@ impl<A: Api> Poller<A> {
         for id in &targets.templates {
             self.read_template(id).await;
         }
+        for snapshot in &targets.snapshots {
+            self.read_snapshot(snapshot).await;
+        }
         for host in &targets.device_hosts {
-            self.read_mappings().await;
+            self.read_mappings(host).await;
             self.read_held_devices(host).await;
         }
         for vm in &targets.vms {

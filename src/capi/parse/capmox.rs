@@ -58,6 +58,7 @@ fn spec(spec: Fields<'_>, _metadata: Fields<'_>) -> ProxmoxMachineSpec {
             .zip(boot_size)
             .map(|(disk, size)| BootVolume { disk, size }),
         source: source(spec),
+        snapshot: spec.string("snapName"),
         hosts,
         linked: spec.has("full") && !spec.flag("full"),
         storage: spec.string("storage"),

@@ -71,7 +71,7 @@ pub fn node(vmid: u32, guest: &Guest, ccm: Ccm) -> Value {
         Ccm::Talos => Some(format!("talos://nocloud/192.0.2.{}", vmid % 256)),
         Ccm::Absent => None,
     };
-    let vcpus = guest.cores * guest.sockets;
+    let vcpus = guest.vcpus();
     let mut labels = json!({"kubernetes.io/hostname": guest.name});
     for prefix in ["kubernetes.io", "beta.kubernetes.io"] {
         (labels[format!("{prefix}/os")], labels[format!("{prefix}/arch")]) = ("linux".into(), "amd64".into());

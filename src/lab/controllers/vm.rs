@@ -153,6 +153,7 @@ fn clone(
                 target: &target,
                 store: vm["spec"]["storage"].as_str(),
                 linked: vm["spec"]["full"] == false,
+                snapshot: vm["spec"]["snapName"].as_str(),
             };
             pve.begin_clone(&order, view.now)
                 .map_err(|why| Trouble::Retry("CloningFailed", why))?;
@@ -187,6 +188,9 @@ fn advance(lab: &mut Controllers, vm: &Value, vmid: u32, view: &View, pve: &mut 
         .ok_or_else(|| Trouble::Retry("CloningFailed", format!("unable to find VM with ID {vmid}")))?;
     if guest.cloning.is_some() {
         return Ok(Vec::new());
+    }
+    if guest.extra.get("memory").is_some_and(Value::is_string) {
+        return Err(Trouble::Silent("cannot decode the VM's memory".to_owned()));
     }
     if guest.name != name {
         return Err(Trouble::Terminal(
@@ -232,6 +236,10 @@ fn advance(lab: &mut Controllers, vm: &Value, vmid: u32, view: &View, pve: &mut 
         })?;
     }
     if is_stopped {
+        // PVE itself would start it, and it would never boot. Here that fails at once.
+        if pve.guests[&vmid].has_lost_its_boot_disk() {
+            return Err(Trouble::StartFailed("no bootable device".to_owned()));
+        }
         pve.start(vmid, view.now).map_err(Trouble::StartFailed)?;
     }
     Ok(vec![provisioned(vm, view)])

@@ -1,6 +1,6 @@
 //! What can be done to a VM, and each way in which PVE refuses.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
 
@@ -18,6 +18,7 @@ pub struct CloneOrder<'a> {
     pub target: &'a str,
     pub store: Option<&'a str>,
     pub linked: bool,
+    pub snapshot: Option<&'a str>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -29,6 +30,12 @@ pub struct Cloning {
 impl Guest {
     pub fn finish_clone(&mut self) {
         *self = *self.cloning.take().unwrap().finished;
+    }
+
+    pub(super) fn as_of(&self, snapshot: Option<&str>) -> Result<&Self, String> {
+        let Some(name) = snapshot else { return Ok(self) };
+        let found = self.snapshots.get(name);
+        found.ok_or_else(|| format!("snapshot '{name}' does not exist"))
     }
 
     pub(super) fn ensure_unlocked(&self) -> Result<(), String> {
@@ -73,6 +80,14 @@ impl Pve {
         if let Some(key) = template.raw_device() {
             return Err(format!("only root can set '{key}' config for non-mapped devices"));
         }
+        // The token that CAPMOX's documentation describes has no such right.
+        if template.numbered("ide").any(|(_, drive)| drive.starts_with("cdrom,")) {
+            return Err("Permission check failed (/, Sys.Console)".to_owned());
+        }
+        let is_enabled = |store: &&str| self.hosts[order.source].stores.contains_key(*store);
+        if let Some(store) = order.store.filter(|store| !is_enabled(store)) {
+            return Err(format!("storage '{store}' is not available on node '{}'", order.source));
+        }
         let iso_stores = template.isos().map(|(store, _)| store);
         let mut stores = iso_stores.chain([&*template.store]).chain(order.store);
         if order.target != order.source && !stores.all(|store| self.is_shared(order.source, store)) {
@@ -103,6 +118,7 @@ impl Pve {
             .get(&order.template)
             .filter(|guest| guest.host == order.source)
             .ok_or_else(missing)?
+            .as_of(order.snapshot)?
             .clone();
         self.ensure_clonable(&template, order)?;
         let store = order.store.unwrap_or(&template.store).to_owned();
@@ -116,6 +132,7 @@ impl Pve {
             template: false,
             is_node: true,
             started: None,
+            snapshots: BTreeMap::new(),
             ..template
         };
         let stub = Guest {

@@ -51,6 +51,19 @@ impl Guest {
         self.extra.get("boot").map_or(BOOT_ORDER, Value::text_or_empty)
     }
 
+    /// Those that are plugged in.
+    pub fn vcpus(&self) -> u64 {
+        self.count("vcpus").unwrap_or(self.cores * self.sockets)
+    }
+
+    /// Whether the disk that it was made to boot from has made way for an ISO image.
+    pub fn has_lost_its_boot_disk(&self) -> bool {
+        let holds_an_iso = self
+            .numbered("ide")
+            .any(|(key, drive)| key == "ide0" && drive.contains(":iso/"));
+        holds_an_iso && self.boot_order().starts_with("order=ide0")
+    }
+
     pub(super) fn count(&self, key: &str) -> Option<u64> {
         number(self.extra.get(key)?)
     }

@@ -9,6 +9,8 @@ use super::{Guest, Pve, config::property};
 pub struct Device {
     pub host: String,
     pub address: String,
+    /// The hardware has changed since it was mapped.
+    pub is_stale: bool,
 }
 
 /// An address may leave out its domain. Without a function, it means every function of the slot.
@@ -31,17 +33,27 @@ impl Pve {
         let devices = (present.count() + 1..).take(count).map(|bus| Device {
             host: host.to_owned(),
             address: format!("0000:{bus:02x}:00.0"),
+            is_stale: false,
         });
         self.mappings.entry(mapping.to_owned()).or_default().extend(devices);
     }
 
     /// `/cluster/mapping/pci`.
-    pub(super) fn mapping_list(&self) -> Value {
+    pub(super) fn mapping_list(&self, checked_by: Option<&str>) -> Value {
         let entry = |device: &Device| format!("node={},path={},id=10de:2204", device.host, device.address);
+        let row = |(name, devices): (&String, &Vec<Device>)| {
+            let mut row = json!({"id": name, "type": "pci", "map": Vec::from_iter(devices.iter().map(entry))});
+            if let Some(host) = checked_by {
+                let stale = devices.iter().filter(|device| device.host == host && device.is_stale);
+                let error = json!({"severity": "error", "message": "Invalid configuration"});
+                row["checks"] = stale.map(|_| error.clone()).collect();
+            }
+            row
+        };
         self.mappings
             .iter()
             .filter(|(name, _)| self.may(&format!("/mapping/pci/{name}"), "Mapping.Audit"))
-            .map(|(name, devices)| json!({"id": name, "type": "pci", "map": Vec::from_iter(devices.iter().map(entry))}))
+            .map(row)
             .collect()
     }
 
@@ -69,6 +81,9 @@ impl Pve {
             Some(mapping) => {
                 let devices = self.mappings.get(mapping).into_iter().flatten();
                 let here = devices.filter(|device| device.host == host);
+                if here.clone().any(|device| device.is_stale) {
+                    return Err("PCI device mapping invalid (hardware probably changed)".to_owned());
+                }
                 here.map(|device| &*device.address).collect()
             }
             None => Vec::from_iter(property(value, "host").or(value.split(',').next())),

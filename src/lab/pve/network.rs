@@ -126,6 +126,19 @@ impl Pve {
         self.visible_vnets().map(row).collect()
     }
 
+    /// `/nodes/N/sdn/zones/Z/content`.
+    pub(super) fn zone_content(&self, host: &str, zone: &str) -> Value {
+        let row = |(name, vnet): (&String, &Vnet)| {
+            let status = match vnet.hosts.get(host).filter(|_| vnet.zone == zone)? {
+                VnetState::Up => "available",
+                VnetState::Error => "error",
+                VnetState::Pending | VnetState::Unreported => "pending",
+            };
+            Some(json!({"vnet": name, "status": status}))
+        };
+        self.vnets.iter().filter_map(row).collect()
+    }
+
     /// A host's zones in `/cluster/resources`.
     pub(super) fn zone_resources(&self, host: &str) -> Vec<Value> {
         let zones: BTreeSet<&str> = self.vnets.values().map(|vnet| &*vnet.zone).collect();

@@ -20,7 +20,9 @@ impl Pve {
             }
             ["access", "permissions"] => self.permissions(parameter(query, "path").as_deref()),
             ["access", "acl"] => self.acl(),
-            ["cluster", "mapping", "pci"] if self.version >= 8 => self.mapping_list(),
+            ["cluster", "mapping", "pci"] if self.version >= 8 => {
+                self.mapping_list(parameter(query, "check-node").as_deref())
+            }
             ["cluster", "sdn", "vnets"] => self.vnet_list(),
             ["cluster", "status"] => {
                 self.require("/", "Sys.Audit")?;
@@ -86,7 +88,7 @@ impl Pve {
             let mut row = json!({"type": kind, "id": format!("{kind}/{vmid}"), "vmid": vmid, "node": guest.host, "status": "unknown"});
             merge(&mut row, &json!({"lock": guest.lock, "tags": if guest.tags.is_empty() { " " } else { &guest.tags }}));
             if let Some(old) = self.broadcast.1.get(vmid) {
-                let cpus = old.cpulimit.map_or(json!(vcpus(old)), |limit| json!(limit.parse::<f64>().unwrap()));
+                let cpus = old.cpulimit.map_or(json!(old.vcpus()), |limit| json!(limit.parse::<f64>().unwrap()));
                 merge(&mut row, &json!({"name": old.name, "maxmem": old.memory, "maxcpu": cpus, "maxdisk": boot_disk(old)}));
                 merge(&mut row, &json!({"template": u8::from(old.template), "status": status(old)}));
             }
@@ -144,7 +146,10 @@ impl Pve {
                     .find(|(id, guest)| id.to_string() == *vmid && !guest.container)
                     .ok_or_else(missing)?;
                 match rest {
-                    ["config"] => self.config(*vmid, guest),
+                    ["config"] => {
+                        let state = guest.as_of(parameter(query, "snapshot").as_deref());
+                        self.config(*vmid, state.map_err(|why| (500, why))?)
+                    }
                     ["status", "current"] => {
                         let mut row = self.guest_row(*vmid, guest, now);
                         let is_paused = guest.paused && guest.started.is_some();
@@ -158,6 +163,10 @@ impl Pve {
             ["storage"] => self.store_list(name, parameter(query, "content").as_deref()),
             ["storage", store, "content"] => self.iso_list(name, store)?,
             ["network"] => self.bridge_list(name, parameter(query, "type").as_deref() == Some("any_bridge")),
+            ["sdn", "zones", zone, "content"] => {
+                self.require(&format!("/sdn/zones/{zone}"), "SDN.Audit")?;
+                self.zone_content(name, zone)
+            }
             ["rrddata"] => {
                 self.require(&format!("/nodes/{name}"), "Sys.Audit")?;
                 parameter(query, "timeframe").ok_or((400, "Parameter verification failed.".to_owned()))?;
@@ -188,7 +197,7 @@ impl Pve {
         } else {
             json!(vmid)
         };
-        let cpus = guest.cpulimit.map_or(json!(vcpus(guest)), Value::from);
+        let cpus = guest.cpulimit.map_or(json!(guest.vcpus()), Value::from);
         let uptime = guest.started.map_or(0, |started| now.duration_since(started).as_secs());
         let mut row = json!({"vmid": id, "name": guest.name, "status": status(guest), "maxmem": guest.memory, "mem": guest.resident(),
                              "cpus": cpus, "maxdisk": boot_disk(guest), "uptime": uptime});
@@ -210,10 +219,6 @@ impl Pve {
 fn parameter(query: &str, name: &str) -> Option<String> {
     let (_, value) = url::form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == name)?;
     Some(value.into_owned())
-}
-
-fn vcpus(guest: &Guest) -> u64 {
-    guest.count("vcpus").unwrap_or(guest.cores * guest.sockets)
 }
 
 /// A clone has none until its first disk is copied.

@@ -97,6 +97,7 @@ impl Pve {
                         target,
                         store,
                         linked: body["full"] != 1 && is_template,
+                        snapshot: body["snapname"].as_str(),
                     },
                     now,
                 )?;

@@ -74,6 +74,8 @@ pub struct ProxmoxMachineSpec {
     pub memory: Option<Bytes>,
     pub boot_volume: Option<BootVolume>,
     pub source: VmSource,
+    /// Of that source, to clone in place of its present state.
+    pub snapshot: Option<String>,
     pub hosts: HostChoice,
     pub linked: bool,
     pub storage: Option<String>,

@@ -32,6 +32,8 @@ pub struct PveReadings {
     pub pci_mappings: Reading<PciMappings>,
     pub hosts: BTreeMap<HostName, HostReadings>,
     pub templates: BTreeMap<TemplateId, Reading<VmConfig>>,
+    /// By VM and name, for the machines that are cloned from a snapshot.
+    pub snapshots: BTreeMap<(TemplateId, String), Reading<VmConfig>>,
     /// The VMIDs of the HA resources, whatever their state.
     pub ha_resources: Reading<BTreeSet<u32>>,
     /// The VMIDs that have a replication job.
@@ -54,6 +56,14 @@ impl PveReadings {
 
     pub fn cluster_host(&self, host: &HostName) -> Option<&ClusterHost> {
         self.resources.get()?.hosts.get(host)
+    }
+
+    /// The configuration that a clone starts from.
+    pub fn original(&self, id: &TemplateId, snapshot: Option<&str>) -> Option<&Reading<VmConfig>> {
+        match snapshot {
+            Some(name) => self.snapshots.get(&(id.clone(), name.to_owned())),
+            None => self.templates.get(id),
+        }
     }
 
     pub fn is_offline(&self, host: &HostName) -> bool {
@@ -149,6 +159,10 @@ impl PveReadings {
                 .templates
                 .iter()
                 .all(|id| self.templates.get(id).is_some_and(Reading::was_tried))
+            && targets
+                .snapshots
+                .iter()
+                .all(|id| self.snapshots.get(id).is_some_and(Reading::was_tried))
             && targets.device_hosts.iter().all(|host| self.has_tried_devices(host))
             && targets
                 .vms
@@ -162,7 +176,8 @@ impl PveReadings {
             .held_devices
             .values()
             .any(|held| held.requests.error.is_some());
-        self.pci_mappings.was_tried() && (has_failed || self.vms_with_unread_devices(host).next().is_none())
+        self.host(host).stale_mappings.was_tried()
+            && (has_failed || self.vms_with_unread_devices(host).next().is_none())
     }
 }
 
@@ -171,6 +186,8 @@ impl PveReadings {
 pub struct PollTargets {
     pub hosts: BTreeSet<HostName>,
     pub templates: BTreeSet<TemplateId>,
+    /// Of some of those templates, by name.
+    pub snapshots: BTreeSet<(TemplateId, String)>,
     /// The hosts of groups whose VMs need a mapped PCI device.
     pub device_hosts: BTreeSet<HostName>,
     /// Those that may be about to go.

@@ -84,7 +84,11 @@ fn from_original(
     let (Some(config), Some(name)) = (config, &row.name) else {
         return HostTemplate::Unknown;
     };
-    if is_clonable_to(host, config, spec, pve) {
+    let can_write_there = spec
+        .storage
+        .iter()
+        .all(|store| may_have_store(&original.host, store, pve));
+    if can_write_there && is_clonable_to(host, config, spec, pve) {
         return HostTemplate::Found(Some(original.clone()));
     }
 
@@ -106,6 +110,11 @@ fn is_clonable_to(host: &HostName, config: &VmConfig, spec: &ProxmoxMachineSpec,
     let of_images = config.isos.iter().map(|iso| &iso.store);
     let mut involved = of_disks.chain(of_images).chain(&spec.storage);
     involved.all(|name| pve.store(host, name).is_some_and(|store| store.shared))
+}
+
+/// PVE leaves out the stores that the token may not see, so a store is only known to be absent if it may.
+pub fn may_have_store(host: &HostName, name: &str, pve: &PveReadings) -> bool {
+    pve.store(host, name).is_some() || !pve.grants(&format!("/storage/{name}"), "Datastore.Audit")
 }
 
 /// `None` if there is no candidate.

@@ -29,6 +29,9 @@ pub struct Placement<'a> {
     pub hosts: Vec<HostName>,
     /// Whether the provider's scheduler picks the host. Only then does its admission rule apply.
     pub scheduled: bool,
+    /// Sockets times cores.
+    pub cores: Option<u32>,
+    /// What the guest has. That is fewer if its template plugs in only some.
     pub vcpus: Option<u32>,
     pub memory: Option<Bytes>,
     /// The most memory that PVE lists for the VM at any stage. A clone starts at PVE's default of 512 MiB, then has
@@ -50,7 +53,7 @@ impl<'a> Placement<'a> {
             (VmSource::Tagged(..), None) => Err(format!("the templates are unknown: {}", pve.resources.why_not())),
         };
         let template_id = template.as_ref().ok().and_then(Option::as_ref);
-        let config = template_id.and_then(|id| pve.templates.get(id)?.get());
+        let config = template_id.and_then(|id| pve.original(id, spec.snapshot.as_deref())?.get());
 
         let cluster_hosts = cluster
             .map(|cluster| cluster.allowed_hosts.as_slice())
@@ -75,12 +78,15 @@ impl<'a> Placement<'a> {
 
         let sockets = spec.sockets.or(config.map(|config| config.sockets));
         let cores = spec.cores.or(config.map(|config| config.cores));
+        let cores = sockets.zip(cores).map(|(sockets, cores)| sockets.saturating_mul(cores));
+        let plugged = config.and_then(|config| config.plugged_vcpus);
         Self {
             spec,
             config,
             hosts,
             scheduled,
-            vcpus: sockets.zip(cores).map(|(sockets, cores)| sockets.saturating_mul(cores)),
+            cores,
+            vcpus: cores.map(|cores| plugged.map_or(cores, |plugged| plugged.min(cores))),
             memory,
             peak_memory: memory.max(while_cloning).unwrap_or_default(),
             pools: pools(spec, cluster),

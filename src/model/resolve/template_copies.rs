@@ -7,7 +7,10 @@ use crate::model::{
         ids::{HostName, TemplateId},
         shell::quoted,
     },
-    observed::{pve::VmConfig, world::World},
+    observed::{
+        pve::{Store, VmConfig},
+        world::World,
+    },
 };
 
 /// PVE gives out the lowest free id, and by default none from here on. So no VM is given the id before the commands are
@@ -41,36 +44,54 @@ impl CopyCommands {
     /// The copy loses the tags before it is a template, since a `templateSelector` fails once two templates match it.
     pub fn new(world: &World, original: &TemplateId, name: &str, host: &HostName, vmid: u32) -> Self {
         let config = world.pve.templates.get(original).and_then(|reading| reading.get());
-        let mut on_source = vec![format!(
-            "qm clone {} {vmid} --full --name {}",
-            original.vmid,
-            quoted(name)
-        )];
         // PVE migrates no VM that has an ISO image from a local store in a drive.
         let is_shared = |store: &str| world.pve.store(host, store).is_some_and(|store| store.shared);
-        for iso in config
-            .iter()
-            .flat_map(|config| &config.isos)
+        let isos = config.iter().flat_map(|config| &config.isos);
+        let ejections = isos
             .filter(|iso| !is_shared(&iso.store))
-        {
-            on_source.push(format!("qm set {vmid} --{} none,media=cdrom", quoted(&iso.key)));
-        }
+            .map(|iso| format!("qm set {vmid} --{} none,media=cdrom", quoted(&iso.key)));
+        let untag = format!("qm set {vmid} --delete tags");
+        let convert = format!("qm template {vmid}");
+
         let other_store = config.and_then(|config| store_in_place_of_a_missing_one(world, config, host));
-        let mapping = other_store.map(|store| format!(" --targetstorage {}", quoted(store)));
-        on_source.push(format!(
-            "qm migrate {vmid} {}{}",
-            quoted(host),
-            mapping.unwrap_or_default()
-        ));
+        if let Some((config, store)) = config.zip(other_store)
+            && !can_migrate(world, &original.host, config, store)
+        {
+            let restore = format!("qmrestore - {vmid} --unique 1 --storage {}", quoted(&store.name));
+            let backup = format!(
+                "vzdump {} --stdout | ssh {} {}",
+                original.vmid,
+                quoted(host),
+                quoted(&restore)
+            );
+            // The backup of a template is restored as one.
+            let convert = (!config.template).then_some(convert);
+            return Self {
+                on_source: vec![backup],
+                on_target: [untag].into_iter().chain(ejections).chain(convert).collect(),
+            };
+        }
+        let clone = format!("qm clone {} {vmid} --full --name {}", original.vmid, quoted(name));
+        let mapping = other_store.map(|store| format!(" --targetstorage {}", quoted(&store.name)));
+        let migrate = format!("qm migrate {vmid} {}{}", quoted(host), mapping.unwrap_or_default());
         Self {
-            on_source,
-            on_target: vec![format!("qm set {vmid} --delete tags"), format!("qm template {vmid}")],
+            on_source: [clone].into_iter().chain(ejections).chain([migrate]).collect(),
+            on_target: vec![untag, convert],
         }
     }
 }
 
+/// A migration never moves a disk off a shared store, and sends it in its store's own format, which another kind of
+/// store may not read. A backup has neither limit.
+fn can_migrate(world: &World, from: &HostName, config: &VmConfig, target: &Store) -> bool {
+    config.disks.iter().all(|disk| {
+        let store = world.pve.store(from, &disk.store);
+        store.is_some_and(|store| !store.shared && store.plugin == target.plugin)
+    })
+}
+
 /// The host's roomiest store for disks, if it lacks one that the template is on.
-fn store_in_place_of_a_missing_one<'a>(world: &'a World, config: &VmConfig, host: &HostName) -> Option<&'a str> {
+fn store_in_place_of_a_missing_one<'a>(world: &'a World, config: &VmConfig, host: &HostName) -> Option<&'a Store> {
     let stores = &world.pve.resources.get()?.hosts.get(host)?.stores;
     let usable = || stores.iter().filter(|store| store.active && store.holds_disks);
     let has_every_store = config
@@ -78,5 +99,5 @@ fn store_in_place_of_a_missing_one<'a>(world: &'a World, config: &VmConfig, host
         .iter()
         .all(|disk| usable().any(|store| store.name == disk.store));
     let roomiest = usable().max_by_key(|store| (!store.shared, store.available));
-    roomiest.filter(|_| !has_every_store).map(|store| store.name.as_str())
+    roomiest.filter(|_| !has_every_store)
 }

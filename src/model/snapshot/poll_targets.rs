@@ -9,7 +9,7 @@ use crate::model::{
         verdict::{Objection, Vm},
     },
     observed::{
-        pve::{PollTargets, VmConfig, VmLocation},
+        pve::{PollTargets, Reading, VmConfig, VmLocation},
         world::World,
     },
     resolve::{host_templates, pools::Pool},
@@ -20,6 +20,9 @@ pub fn of(groups: &[NodeGroup], pools: &[Pool], ledger: &Ledger, world: &World) 
     for group in groups {
         targets.hosts.extend(group.hosts.iter().cloned());
         targets.templates.extend(group.pve_template.clone());
+        let spec = world.inventory.proxmox_machine_template(&group.deployment);
+        let snapshot = spec.and_then(|template| template.spec.snapshot.clone());
+        targets.snapshots.extend(group.pve_template.clone().zip(snapshot));
         let going = group.members.iter().filter(|member| may_be_about_to_go(member, world));
         let vms = going.filter_map(|member| member.vm_location(&world.pve));
         targets.vms.extend(vms.filter(|vm| can_be_read(vm, world)));
@@ -82,8 +85,9 @@ fn can_be_read(vm: &VmLocation, world: &World) -> bool {
 }
 
 fn needs_mapped_device(id: &TemplateId, world: &World) -> bool {
-    let config = world.pve.templates.get(id).and_then(|config| config.get());
-    config.is_some_and(VmConfig::needs_mapped_device)
+    let snapshots = world.pve.snapshots.iter().filter(|((of, _), _)| of == id);
+    let readings = snapshots.map(|(_, config)| config).chain(world.pve.templates.get(id));
+    readings.filter_map(Reading::get).any(VmConfig::needs_mapped_device)
 }
 
 /// What any cluster's groups could need, without working those groups out.
@@ -92,6 +96,12 @@ fn add_for_every_cluster(targets: &mut PollTargets, world: &World) {
     targets
         .templates
         .extend(machine_templates.filter_map(|template| host_templates::original(&template.spec, &world.pve)));
+    for template in world.inventory.proxmox_machine_templates.values() {
+        let of_original = |name: &String| Some((host_templates::original(&template.spec, &world.pve)?, name.clone()));
+        targets
+            .snapshots
+            .extend(template.spec.snapshot.as_ref().and_then(of_original));
+    }
     if let Some(resources) = world.pve.resources.get() {
         for &vmid in &resources.templates {
             let row = resources.guests.get(&vmid);

@@ -64,7 +64,9 @@ fn a_templates_copy_gets_an_id_that_no_vm_will_and_a_store_that_its_host_has() {
             vmid: 101,
         };
         let vmid = spare_vmids(world).next().unwrap();
-        CopyCommands::new(world, &original, "ubuntu", &"pv2".into(), vmid).on_source[1..].join(" && ")
+        let mut commands = CopyCommands::new(world, &original, "ubuntu", &"pv2".into(), vmid).on_source;
+        commands.retain(|command| !command.starts_with("qm clone"));
+        commands.join(" && ")
     };
     check(
         &World::with_machines(&[]),
@@ -95,6 +97,22 @@ fn a_templates_copy_gets_an_id_that_no_vm_will_and_a_store_that_its_host_has() {
                 "another store",
                 |w| w.listed_store("pv2", "local-lvm").name = "tank".into(),
                 "qm migrate 1000000 pv2 --targetstorage tank",
+            ),
+            (
+                "of another kind",
+                |w| {
+                    w.listed_store("pv2", "local-lvm").name = "tank".into();
+                    w.store("pv1", "local-lvm").plugin = "zfspool".into();
+                },
+                "vzdump 101 --stdout | ssh pv2 'qmrestore - 1000000 --unique 1 --storage tank'",
+            ),
+            (
+                "a shared store that the host lacks",
+                |w| {
+                    w.template("pv1").disks[0].store = "ceph".into();
+                    w.cluster_host("pv2").stores.retain(|store| store.name != "ceph");
+                },
+                "vzdump 101 --stdout | ssh pv2 'qmrestore - 1000000 --unique 1 --storage local-lvm'",
             ),
             (
                 "a local ISO image",

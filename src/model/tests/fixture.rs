@@ -221,6 +221,7 @@ impl World {
                 ..Storage::default()
             }),
             bridges: reading(vec![bridge]),
+            stale_mappings: reading(Default::default()),
             ..HostReadings::default()
         };
         self.pve.hosts.insert(name.into(), readings);
@@ -249,6 +250,7 @@ impl World {
             key: "scsi0".into(),
             store: "local-lvm".into(),
             size: gib(10),
+            is_cloud_init: false,
         }];
         let config = VmConfig {
             template: true,

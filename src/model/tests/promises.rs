@@ -12,7 +12,7 @@ use super::{
     seeded,
 };
 use crate::{
-    lab::{GIB, Options, controllers::WATCHED, kube::Flavour, manifests::GroupSpec, pve::Guest},
+    lab::{GIB, Options, controllers::WATCHED, kube::Flavour, manifests::GroupSpec, pve::Guest, refusals::FINE_POINTS},
     model::{base::limit_name::LimitName, plan::increase, views::report::Report},
 };
 
@@ -81,6 +81,25 @@ fn check_promises(layout: &Layout, appetite: Appetite, paces: &[Pace]) -> Result
         );
     }
     Ok(())
+}
+
+#[test]
+fn a_vm_is_offered_exactly_where_the_lab_makes_it_in_each_of_pves_fine_points() {
+    for (name, change, refusal) in FINE_POINTS {
+        let mut options = Options::default();
+        change(&mut options);
+        let snapshot = Bench::new(options).snapshot(0);
+        let group = &snapshot.groups[1];
+        assert_eq!(group.headroom > 0, refusal.is_none(), "{name}: {:?}", group.binding());
+    }
+}
+
+#[test]
+fn a_node_is_promised_only_the_vcpus_that_its_template_plugs_in() {
+    let mut options = Options::default();
+    options.pve.guest(9101).set("vcpus", 1);
+    let node = Bench::new(options).snapshot(0).groups.remove(1).node_template;
+    assert_eq!(node.unwrap().capacity["cpu"], "1");
 }
 
 /// The second group's VMs were placed before the first's, which then went to a host whose devices were all taken.

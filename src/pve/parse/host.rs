@@ -112,6 +112,27 @@ pub fn volumes(body: &str) -> Result<BTreeSet<String>, PveError> {
     volumes.collect()
 }
 
+/// `/nodes/N/sdn/zones/Z/content`: the vnets that are up.
+pub fn sound_vnets(body: &str) -> Result<BTreeSet<String>, PveError> {
+    let rows: Vec<Row> = rows(body)?.collect::<Result<_, _>>()?;
+    let sound = rows.iter().filter(|row| row.is("status", "available"));
+    Ok(sound.filter_map(|row| row.text("vnet")).collect())
+}
+
+/// `/cluster/mapping/pci?check-node=N`: the mappings with an entry that the host finds invalid.
+pub fn stale_mappings(body: &str) -> Result<BTreeSet<String>, PveError> {
+    let rows: Vec<Row> = rows(body)?.collect::<Result<_, _>>()?;
+    let has_an_error = |row: &&Row| {
+        let checks: Vec<Row> = row.get("checks").unwrap_or_default();
+        checks.iter().any(|check| check.is("severity", "error"))
+    };
+    Ok(rows
+        .iter()
+        .filter(has_an_error)
+        .filter_map(|row| row.text("id"))
+        .collect())
+}
+
 /// `/nodes/N/network?type=any_bridge`.
 pub fn bridges(body: &str) -> Result<Vec<Bridge>, PveError> {
     let range = |word: &String| {

@@ -33,6 +33,7 @@ pub fn vm_config(body: &str) -> Result<VmConfig, PveError> {
         balloon: row.count("balloon")?.map(|mib| Bytes::mib(mib.into())),
         plugged_vcpus: row.count("vcpus")?,
         has_boot_order: boot_order.is_some(),
+        has_keyed_memory: row.text("memory").is_some_and(|text| text.contains('=')),
         ..VmConfig::default()
     };
     for key in row.keys() {
@@ -95,11 +96,14 @@ fn add_drive(config: &mut VmConfig, key: &str, text: &str) -> Result<(), PveErro
         config.raw_devices.push(key.to_owned());
         return Ok(());
     }
+    if file == "cdrom" {
+        config.physical_cdrom = Some(key.to_owned());
+    }
     // An empty drive has no store.
     let Some((store, volume)) = file.split_once(':') else {
         return Ok(());
     };
-    if property(text, "media") == Some("cdrom") && !volume.contains("cloudinit") {
+    if property(text, "media") == Some("cdrom") && !is_cloud_init(volume) {
         config.isos.push(AttachedIso {
             key: key.to_owned(),
             store: store.to_owned(),
@@ -114,6 +118,15 @@ fn add_drive(config: &mut VmConfig, key: &str, text: &str) -> Result<(), PveErro
         key: key.to_owned(),
         store: store.to_owned(),
         size: size.transpose()?.unwrap_or_default(),
+        is_cloud_init: is_cloud_init(volume),
     });
     Ok(())
+}
+
+/// Such as `vm-101-cloudinit` or `101/vm-101-cloudinit.qcow2`. An ISO image may have that word in its name too.
+fn is_cloud_init(volume: &str) -> bool {
+    let file = volume.rsplit('/').next().unwrap_or(volume);
+    let (stem, format) = file.split_once('.').unwrap_or((file, "raw"));
+    let is_named_so = stem == "cloudinit" || (stem.starts_with("vm-") && stem.ends_with("-cloudinit"));
+    is_named_so && matches!(format, "raw" | "qcow" | "qcow2" | "qed" | "vmdk" | "cloop")
 }

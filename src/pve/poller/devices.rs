@@ -4,6 +4,7 @@
 //! slow round, however many guests there are.
 
 use tokio::sync::watch;
+use url::form_urlencoded::Serializer;
 
 use super::{Addressee, Poller};
 use crate::{
@@ -18,8 +19,9 @@ impl<A: Api + ?Sized> Poller<A> {
     pub(super) async fn device_loop(&self, host: &HostName, targets: &watch::Receiver<PollTargets>) {
         let mut last_slow_round = None;
         while targets.borrow().device_hosts.contains(host) {
-            if self.is_slow_round_due(&mut last_slow_round) || self.look(|pve| pve.pci_mappings.is_failing()) {
-                self.read_mappings().await;
+            let has_failed = self.look(|pve| pve.host(host).stale_mappings.is_failing());
+            if self.is_slow_round_due(&mut last_slow_round) || has_failed {
+                self.read_mappings(host).await;
             }
             self.read_held_devices(host).await;
             self.pause().await;
@@ -31,18 +33,25 @@ impl<A: Api + ?Sized> Poller<A> {
         });
     }
 
-    pub(super) async fn read_mappings(&self) {
-        let _lock = self.lock(Addressee::Cluster).await;
+    /// They are the cluster's. But only the host itself can hold its entries against its hardware, so it answers.
+    pub(super) async fn read_mappings(&self, host: &HostName) {
+        let _lock = self.lock(Addressee::Host(host.clone())).await;
         let began = self.now();
-        let reply = self.client.get(&["cluster", "mapping", "pci"], None).await;
-        let mut result = reply.and_then(|body| parse::pci_mappings(&body));
+        let query = Serializer::new(String::new()).append_pair("check-node", host).finish();
+        let reply = match self.ensure_reachable(host) {
+            Ok(()) => self.client.get(&["cluster", "mapping", "pci"], Some(&query)).await,
+            Err(error) => Err(error),
+        };
+        let mut result = reply.clone().and_then(|body| parse::pci_mappings(&body));
         if let Ok(new) = &result {
             let before = self.look(|pve| pve.pci_mappings.get().cloned()).unwrap_or_default();
             let lost = before.keys().filter(|name| !new.contains_key(*name));
             let paths = lost.map(|name| format!("/mapping/pci/{name}"));
             result = self.unless_hidden(paths.collect(), "Mapping.Audit").and(result);
         }
+        let stale = result.clone().and(reply).and_then(|body| parse::stale_mappings(&body));
         self.record("PCI mappings", began, result, |pve| &mut pve.pci_mappings);
+        self.record(host, began, stale, |pve| &mut pve.host_mut(host).stale_mappings);
     }
 
     pub(super) async fn read_held_devices(&self, host: &HostName) {

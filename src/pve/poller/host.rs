@@ -14,7 +14,7 @@ use crate::{
             units::{Bytes, age},
         },
         observed::pve::{
-            BridgeKind, ErrorKind, Guest, HostReadings, HostUsage, PollTargets, PveError, Storage, boot_disks,
+            BridgeKind, ErrorKind, Guest, HostReadings, HostUsage, PollTargets, PveError, Reading, Storage, boot_disks,
         },
     },
     pve::{Api, parse},
@@ -65,6 +65,7 @@ impl<A: Api + ?Sized> Poller<A> {
         if everything || self.look(|pve| pve.host(host).bridges.is_failing()) {
             self.read_bridges(host).await;
         }
+        self.read_broken_zones(host, depth).await;
         if everything || self.look(|pve| are_stores_due(pve.host(host), &disks)) {
             self.read_storage(host, disks).await;
         }
@@ -114,14 +115,19 @@ impl<A: Api + ?Sized> Poller<A> {
         path: &[&str],
         query: Option<&str>,
     ) -> Result<String, PveError> {
-        // PVE would wait thirty seconds for a host that it knows to be gone.
+        self.ensure_reachable(host)?;
+        self.client.get(&[&["nodes", host], path].concat(), query).await
+    }
+
+    /// PVE would wait thirty seconds for a host that it knows to be gone.
+    pub(super) fn ensure_reachable(&self, host: &HostName) -> Result<(), PveError> {
         if self.look(|pve| pve.is_offline(host)) {
             return Err(PveError {
                 kind: ErrorKind::Unreachable,
                 message: format!("{host} is offline"),
             });
         }
-        self.client.get(&[&["nodes", host], path].concat(), query).await
+        Ok(())
     }
 
     fn record_usage(&self, host: &HostName, began: Timestamp, result: Result<HostUsage, PveError>) {
@@ -210,6 +216,28 @@ impl<A: Api + ?Sized> Poller<A> {
         let reply = self.get_from(host, &["rrddata"], Some("timeframe=hour")).await;
         let result = reply.and_then(|body| parse::zfs_cache(&body));
         self.record(host, began, result, |pve| &mut pve.host_mut(host).zfs_cache);
+    }
+
+    /// A zone that is in error can still have sound vnets.
+    async fn read_broken_zones(&self, host: &HostName, depth: Depth) {
+        let zones = self.look(|pve| pve.cluster_host(host).map(|member| member.zones.clone()));
+        let mut broken = zones.unwrap_or_default();
+        broken.retain(|_, state| state == "error");
+        let is_broken = |zone: &String| broken.contains_key(zone);
+        if !self.look(|pve| pve.host(host).sound_vnets.keys().all(is_broken)) {
+            self.publish(|pve| pve.host_mut(host).sound_vnets.retain(|zone, _| is_broken(zone)));
+        }
+        for zone in broken.keys() {
+            let is_unread = self.look(|pve| pve.host(host).sound_vnets.get(zone).is_none_or(Reading::is_failing));
+            if depth == Depth::Everything || is_unread {
+                let began = self.now();
+                let reply = self.get_from(host, &["sdn", "zones", zone, "content"], None).await;
+                let result = reply.and_then(|body| parse::sound_vnets(&body));
+                self.record(host, began, result, |pve| {
+                    pve.host_mut(host).sound_vnets.entry(zone.clone()).or_default()
+                });
+            }
+        }
     }
 
     async fn read_bridges(&self, host: &HostName) {

@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 
 use tokio::sync::watch;
+use url::form_urlencoded::Serializer;
 
 use super::{Addressee, Poller};
 use crate::{
     model::{
         base::ids::{HostName, TemplateId},
-        observed::pve::{GuestRow, PollTargets, PveReadings, Reading},
+        observed::pve::{GuestRow, PollTargets, PveReadings, Reading, VmConfig},
     },
     pve::{Api, parse},
 };
@@ -44,30 +45,56 @@ impl<A: Api + ?Sized> Poller<A> {
             // There is no use in asking again and again for a template that the list says is not there.
             let may_be_there = listing.as_ref().is_none_or(|listing| listing.is_on(&id.host));
             let is_due = self.is_slow_round_due(&mut last_slow_round);
-            if is_due || listing != last_listing || (last_try_failed && may_be_there) {
+            let may_have_changed = is_due || listing != last_listing;
+            if may_have_changed || (last_try_failed && may_be_there) {
                 self.read_template(id).await;
+            }
+            let snapshots = Vec::from_iter(targets.borrow().snapshots.iter().filter(|(of, _)| of == id).cloned());
+            for snapshot in &snapshots {
+                let is_read = self.look(|pve| pve.snapshots.get(snapshot).is_some_and(|read| read.get().is_some()));
+                if may_have_changed || (!is_read && may_be_there) {
+                    self.read_snapshot(snapshot).await;
+                }
             }
             last_listing = listing;
             self.pause().await;
         }
-        self.publish(|pve| drop(pve.templates.remove(id)));
+        self.publish(|pve| {
+            pve.templates.remove(id);
+            pve.snapshots.retain(|(of, _), _| of != id);
+        });
     }
 
     /// Reads one template once, whether or not it is a target.
     pub async fn read_template(&self, id: &TemplateId) {
+        self.read_config(id, "current=1", |pve| pve.templates.entry(id.clone()).or_default())
+            .await;
+    }
+
+    pub(super) async fn read_snapshot(&self, snapshot: &(TemplateId, String)) {
+        let (id, name) = snapshot;
+        let query = Serializer::new(String::new()).append_pair("snapshot", name).finish();
+        self.read_config(id, &query, |pve| pve.snapshots.entry(snapshot.clone()).or_default())
+            .await;
+    }
+
+    async fn read_config(
+        &self,
+        id: &TemplateId,
+        query: &str,
+        pick: impl FnOnce(&mut PveReadings) -> &mut Reading<VmConfig>,
+    ) {
         let _lock = self.lock(Addressee::Host(id.host.clone())).await;
         let began = self.now();
         let path = ["qemu", &id.vmid.to_string(), "config"];
-        let reply = self.get_from(&id.host, &path, Some("current=1")).await;
+        let reply = self.get_from(&id.host, &path, Some(query)).await;
         let result = reply.and_then(|body| parse::vm_config(&body));
         // The images come first, so that no snapshot has the template without them.
         let isos = result.iter().flat_map(|config| &config.isos);
         for store in BTreeSet::from_iter(isos.map(|iso| &iso.store)) {
             self.read_iso_images(&id.host, store).await;
         }
-        self.record(&id.host, began, result, |pve| {
-            pve.templates.entry(id.clone()).or_default()
-        });
+        self.record(&id.host, began, result, pick);
     }
 
     async fn read_iso_images(&self, host: &HostName, store: &str) {

@@ -14,8 +14,8 @@ pub fn vcpus(context: &Context<'_>, host: &HostName) -> Vec<Check> {
         return Vec::new();
     };
     let cpus = usage.cpus;
-    if vcpus > cpus {
-        let detail = format!("PVE will not start a VM of {vcpus} vCPUs on the {cpus} CPUs of {host}");
+    if let Some(cores) = context.placement.cores.filter(|cores| *cores > cpus) {
+        let detail = format!("PVE will not start a VM of {cores} vCPUs on the {cpus} CPUs of {host}");
         return vec![Check::block(detail, "Lower the machine template's cores or sockets.")];
     }
     let Some(ratio) = context.admission.vcpus_per_cpu() else {

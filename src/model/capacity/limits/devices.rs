@@ -58,6 +58,20 @@ fn check_mapping(context: &Context<'_>, host: &HostName, mappings: &PciMappings,
             "Add one under Datacenter > Resource Mappings, or take the host out of allowedNodes.",
         );
     }
+    let stale = &pve.host(host).stale_mappings;
+    match stale.get() {
+        Some(names) if names.contains(name) => {
+            return Check::block(
+                format!("an entry of the PCI mapping {name} does not match {host}'s hardware, so no VM with it starts"),
+                "Correct or remove that entry under Datacenter > Resource Mappings.",
+            );
+        }
+        None if !stale.is_denied() => {
+            let detail = format!("{host} has not checked the PCI mapping {name}: {}", stale.why_not());
+            return Check::block(detail, CHECK_PVE);
+        }
+        _ => {}
+    }
     if needed == 0 {
         return Check::skip(
             format!("the shares (mdev) that are left of the PCI mapping {name} are not counted"),

@@ -10,7 +10,7 @@ use crate::model::{
     capacity::check::Check,
     observed::{
         infrastructure::BootVolume,
-        pve::{AttachedIso, PveReadings, Reading, VmConfig},
+        pve::{AttachedIso, Disk, PveReadings, Reading, VmConfig},
     },
     resolve::placement::Placement,
 };
@@ -26,6 +26,7 @@ pub fn settings(context: &Context<'_>) -> Vec<Check> {
     };
     let mut checks = fatal_settings(id.vmid, config, placement);
     checks.extend(resize(id.vmid, config, placement));
+    checks.extend(displaced_disk(id.vmid, config));
     let isos = config.isos.iter().filter(|iso| iso.key != CLOUD_INIT_DRIVE);
     checks.extend(isos.filter_map(|iso| image(id, iso, &context.world.pve)));
     checks
@@ -47,7 +48,7 @@ fn fatal_settings(vmid: u32, config: &VmConfig, placement: &Placement<'_>) -> Ve
             "Lower it with `qm set VMID --balloon MIB`, or raise memoryMiB.",
         ));
     }
-    if let Some((plugged, vcpus)) = config.plugged_vcpus.zip(placement.vcpus)
+    if let Some((plugged, vcpus)) = config.plugged_vcpus.zip(placement.cores)
         && plugged > vcpus
     {
         checks.push(Check::block(
@@ -62,6 +63,18 @@ fn fatal_settings(vmid: u32, config: &VmConfig, placement: &Placement<'_>) -> Ve
             "Use a resource mapping (`mapping=NAME`) for a PCI or USB device, or remove the device.",
         ));
     }
+    if let Some(key) = &config.physical_cdrom {
+        checks.push(Check::block(
+            format!("{key} of template {vmid} is the host's own CD-ROM drive, and cloning that takes Sys.Console"),
+            EJECT,
+        ));
+    }
+    if config.has_keyed_memory {
+        checks.push(Check::block(
+            format!("template {vmid} has its memory as `current=...`, which CAPMOX cannot read"),
+            "Set it as a plain number, with `qm set VMID --memory MIB`.",
+        ));
+    }
     // CAPMOX appends its drive to `boot`, which PVE accepts only after `order=`.
     if !config.has_boot_order {
         checks.push(Check::block(
@@ -70,6 +83,19 @@ fn fatal_settings(vmid: u32, config: &VmConfig, placement: &Placement<'_>) -> Ve
         ));
     }
     checks
+}
+
+/// Without its boot disk a clone never joins. It may do without another.
+fn displaced_disk(vmid: u32, config: &VmConfig) -> Option<Check> {
+    let is_displaced = |disk: &Disk| disk.key == CLOUD_INIT_DRIVE && !disk.is_cloud_init;
+    let place = config.disks.iter().position(is_displaced)?;
+    let detail = format!("template {vmid} has a disk on {CLOUD_INIT_DRIVE}, which CAPMOX's cloud-init image replaces");
+    let fix = "Attach that disk to another drive, such as scsi0, and correct the boot order.";
+    Some(if place == 0 {
+        Check::block(detail, fix)
+    } else {
+        Check::warn(detail, fix)
+    })
 }
 
 /// A resize that PVE refuses fails inside a task, whose end CAPMOX ignores. The VM starts with its template's disks.

@@ -7,7 +7,7 @@ use super::{
 use crate::model::{
     base::ids::HostName,
     capacity::check::Check,
-    observed::pve::{Bridge, BridgeKind, Nic, PveReadings},
+    observed::pve::{Bridge, BridgeKind, Nic, PveReadings, Reading},
 };
 
 /// Linux allows no longer interface name.
@@ -88,7 +88,13 @@ fn vnet_fault(bridge: &Bridge, host: &HostName, pve: &PveReadings) -> Option<Che
     let candidates = || zones.iter().filter(|(zone, _)| its_zone.is_none_or(|its| its == *zone));
     let path = format!("/sdn/zones/{}", its_zone.map_or("any", String::as_str));
 
-    let why = match candidates().find(|(_, state)| *state != "available") {
+    // One broken vnet puts its whole zone in error.
+    let is_sound_in = |zone: &str| {
+        let sound = pve.host(host).sound_vnets.get(zone).and_then(Reading::get);
+        sound.is_some_and(|sound| sound.contains(name))
+    };
+    let is_up_in = |zone: &str, state: &str| state == "available" || (state == "error" && is_sound_in(zone));
+    let why = match candidates().find(|(zone, state)| !is_up_in(zone, state)) {
         Some((zone, state)) => format!("the state of zone {zone} there is {state}"),
         None if candidates().next().is_some() => return None,
         None if pve.grants(&path, "SDN.Audit") => "the host reports no state for its zone".to_owned(),

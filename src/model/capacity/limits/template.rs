@@ -5,6 +5,7 @@ use crate::model::{
     base::ids::{HostName, TemplateId},
     capacity::check::Check,
     observed::pve::{ErrorKind, PveReadings, Reading, VmConfig},
+    resolve::host_templates,
 };
 
 const CORRECT_REFERENCE: &str = "Correct sourceNode and templateID, or the templateSelector, in the machine template.";
@@ -20,6 +21,9 @@ pub fn usable(context: &Context<'_>) -> Vec<Check> {
         return vec![block];
     }
     vec![match context.placement.config {
+        Some(_) if context.placement.spec.snapshot.is_some() => {
+            Check::pass(format!("the snapshot of VM {} on {} is ready", id.vmid, id.host))
+        }
         Some(config) => configured(id, config),
         None => unread(context, id),
     }]
@@ -64,11 +68,17 @@ fn configured(TemplateId { host, vmid }: &TemplateId, config: &VmConfig) -> Chec
 }
 
 fn unread(context: &Context<'_>, id: &TemplateId) -> Check {
-    let reading = context.world.pve.templates.get(id);
+    let snapshot = context.placement.spec.snapshot.as_deref();
+    let reading = context.world.pve.original(id, snapshot);
     let why = reading.map_or("not read yet", Reading::why_not);
     let detail = format!("template {} on {} cannot be read: {why}", id.vmid, id.host);
 
-    if reading.is_some_and(|reading| reading.failed_with(ErrorKind::Missing)) {
+    if snapshot.is_some() {
+        Check::block(
+            detail,
+            "Check snapName in the machine template, and see the limits privileges and stale.",
+        )
+    } else if reading.is_some_and(|reading| reading.failed_with(ErrorKind::Missing)) {
         Check::block(detail, CORRECT_REFERENCE)
     } else {
         Check::block(detail, "See the limits privileges and stale.")
@@ -102,12 +112,21 @@ pub fn clonable(context: &Context<'_>, host: &HostName) -> Vec<Check> {
             );
             checks.push(Check::block(detail, COPY_TEMPLATE));
         }
+        if let Some(store) = &placement.spec.storage
+            && !host_templates::may_have_store(&id.host, store, &world.pve)
+        {
+            checks.push(Check::block(
+                format!("store {store} is not enabled on {}, which does the cloning", id.host),
+                "Add that host to the store's nodes, or give this host its own template.",
+            ));
+        }
     }
 
     let is_thick_lvm = |name: &&str| world.pve.store(host, name).is_some_and(|store| store.plugin == "lvm");
+    let linked_disks = config.disks.iter().filter(|disk| disk.is_linked_to());
     if placement.spec.linked
         && config.template
-        && let Some(store) = template_stores().find(is_thick_lvm)
+        && let Some(store) = linked_disks.map(|disk| disk.store.as_str()).find(is_thick_lvm)
     {
         checks.push(Check::block(
             format!("store {store} is thick LVM, which cannot link clones"),

@@ -17,6 +17,10 @@ pub struct HostReadings {
     pub zfs_cache: Reading<Option<Bytes>>,
     /// By store: the volumes that are ISO images. Only stores that a template's drives name are read.
     pub iso_images: BTreeMap<String, Reading<BTreeSet<String>>>,
+    /// The PCI mappings with an entry that does not match this host's hardware. No VM with one starts here.
+    pub stale_mappings: Reading<BTreeSet<String>>,
+    /// By SDN zone that is in error here: its vnets that are up all the same.
+    pub sound_vnets: BTreeMap<String, Reading<BTreeSet<String>>>,
     /// By VMID, on a host where a group needs a mapped device.
     pub held_devices: BTreeMap<u32, HeldDevices>,
 }

@@ -30,6 +30,10 @@ pub struct VmConfig {
     /// The keys that name a PCI or USB device, or a disk, by its address on the host.
     pub raw_devices: Vec<String>,
     pub pci: Vec<PciRequest>,
+    /// The drive that is the host's own CD-ROM drive.
+    pub physical_cdrom: Option<String>,
+    /// Its `memory` is written as `current=2048`, and not as a number.
+    pub has_keyed_memory: bool,
 }
 
 impl VmConfig {
@@ -52,6 +56,15 @@ pub struct Disk {
     pub key: String,
     pub store: String,
     pub size: Bytes,
+    /// PVE's own cloud-init drive, which it makes anew for a clone.
+    pub is_cloud_init: bool,
+}
+
+impl Disk {
+    /// Whether a linked clone would share it with its template, and not get a copy.
+    pub fn is_linked_to(&self) -> bool {
+        !self.is_cloud_init && self.key != "tpmstate0"
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]

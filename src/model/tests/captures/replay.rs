@@ -79,7 +79,8 @@ impl Capture {
         let mut world = self.world.clone();
         polling::read_pve(&mut world, |path, query| {
             let path = path.join("_");
-            let name = if query.is_empty() {
+            // The mappings were captured without a host's check of them.
+            let name = if query.is_empty() || query.starts_with("check-node=") {
                 path
             } else {
                 format!("{path}@{query}")
