@@ -98,8 +98,10 @@ async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
             progress,
             source,
         } => return drain::run(Settings::for_hosts(source)?, &host, force, progress).await,
-        Command::Rebalance { pool, progress, source } => {
-            return rebalance::run(Settings::for_reading(source)?, &pool, progress).await;
+        Command::Rebalance {
+            pool, progress, source, ..
+        } => {
+            return rebalance::run(Settings::for_reading(source)?, pool.as_deref(), progress).await;
         }
         Command::Plan {
             cpus,

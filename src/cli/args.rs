@@ -81,7 +81,12 @@ pub enum Command {
     },
     /// Even a pool out over its hosts, once
     Rebalance {
-        pool: String,
+        /// The name of the pool's source
+        #[arg(required_unless_present = "all")]
+        pool: Option<String>,
+        /// Every pool of the cluster
+        #[arg(long, conflicts_with = "pool")]
+        all: bool,
         #[command(flatten)]
         progress: ProgressArgs,
         #[command(flatten)]

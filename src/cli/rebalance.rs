@@ -1,8 +1,8 @@
-//! The `rebalance` command. It names the Machines on the pool's source, and the provider replaces them.
+//! The `rebalance` command. It names the Machines on each pool's source, and the provider replaces them.
 
-use std::{collections::BTreeSet, process::ExitCode};
+use std::process::ExitCode;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, bail};
 
 use super::{
     args::ProgressArgs,
@@ -28,60 +28,71 @@ use crate::{
     ports::Observer,
 };
 
-pub async fn run(settings: Settings, name: &str, progress: ProgressArgs) -> anyhow::Result<ExitCode> {
-    let mut session = Session::start(settings).await?;
-    let snapshot = session.synced().await?;
-    let members = snapshot
-        .groups_of(known_pool(&snapshot, name)?)
-        .flat_map(NodeGroup::staying);
-    let snapshot = session.examine(&snapshot, members).await;
-    let pool = known_pool(&snapshot, name)?;
-    let goal = if pool.has_ended() {
-        "has had its workers moved back to its source"
-    } else {
-        "is rebalanced"
-    };
-    let plan = rebalance::plan(&snapshot, pool).map_err(|why| anyhow!(why))?;
-    describe(&plan).iter().try_for_each(|line| say(line))?;
-    let Some(source) = pool.origin().filter(|_| !progress.dry_run && !plan.moves.is_empty()) else {
-        return Ok(ExitCode::SUCCESS);
-    };
-
-    let request = Rebalance {
-        since: snapshot.world.management_now(),
-        moves: plan
-            .moves
-            .iter()
-            .map(|planned| (planned.machine.clone(), planned.to.clone()))
-            .collect(),
-    };
-    let written = session.api.request_rebalance(source, &request).await;
-    let written = written.with_context(|| format!("cannot annotate MachineDeployment {name}"))?;
-    session.cache.observe(Change::Put(written));
-    session.cache.publish();
-    if progress.no_wait {
-        return Ok(ExitCode::SUCCESS);
-    }
-
-    let look = |snapshot: &Snapshot| standing(snapshot, name, &plan);
-    let ending = progress::follow(&mut session, progress.timeout, look).await?;
-    let left = Vec::from_iter(still_there(&session.cache.snapshot(), &plan).map(|planned| planned.name.clone()));
-    say(&match ending {
-        _ if left.is_empty() => format!("Pool {name} {goal}."),
-        Ending::Over => format!("The rebalancing is over, and these were not moved: {}", left.join(", ")),
-        _ => format!("The rebalancing goes on. Removing the annotation {REBALANCE} from {name} ends it."),
-    })?;
-    Ok(exit_code(left.is_empty()))
+/// One pool's moves.
+struct Work<'a> {
+    pool: &'a Pool,
+    moves: Vec<PlannedMove>,
 }
 
-fn known_pool<'a>(snapshot: &'a Snapshot, name: &str) -> anyhow::Result<&'a Pool> {
-    snapshot.pool(name).with_context(|| {
-        let known = Vec::from_iter(snapshot.pools.iter().map(|pool| pool.name.as_str()));
-        match known[..] {
-            [] => format!("there is no pool {name}, nor any other; docs/pools.md says how to make one"),
-            _ => format!("there is no pool {name}; the pools are: {}", known.join(", ")),
+/// With no name, of every pool that has not ended.
+pub async fn run(settings: Settings, name: Option<&str>, progress: ProgressArgs) -> anyhow::Result<ExitCode> {
+    let mut session = Session::start(settings).await?;
+    let snapshot = session.synced().await?;
+    let groups = chosen(&snapshot, name)?
+        .into_iter()
+        .flat_map(|pool| snapshot.groups_of(pool));
+    let snapshot = session.examine(&snapshot, groups.flat_map(NodeGroup::staying)).await;
+
+    // The pools share the hosts, so each is planned on what the others leave.
+    let mut world = snapshot.world.clone();
+    let mut work = Vec::new();
+    let mut is_complete = true;
+    for pool in chosen(&snapshot, name)? {
+        match rebalance::plan(&Snapshot::build(world.clone()), pool) {
+            Ok((plan, after)) => {
+                if name.is_none() {
+                    say(&format!("Pool {}:", pool.name))?;
+                }
+                describe(&plan).iter().try_for_each(|line| say(line))?;
+                work.extend((!plan.moves.is_empty()).then_some(Work {
+                    pool,
+                    moves: plan.moves,
+                }));
+                world = after;
+            }
+            Err(why) if name.is_some() => bail!(why),
+            Err(why) => {
+                say(&format!("Pool {} is left as it is: {why}.", pool.name))?;
+                is_complete = false;
+            }
         }
-    })
+    }
+    if progress.dry_run || work.is_empty() {
+        return Ok(exit_code(is_complete));
+    }
+
+    for work in &work {
+        work.request(&session).await?;
+    }
+    if progress.no_wait {
+        return Ok(exit_code(is_complete));
+    }
+    let ending = progress::follow(&mut session, progress.timeout, |snapshot| standing(snapshot, &work)).await?;
+    for work in &work {
+        is_complete &= work.conclude(&session.cache.snapshot(), ending)?;
+    }
+    Ok(exit_code(is_complete))
+}
+
+fn chosen<'a>(snapshot: &'a Snapshot, name: Option<&str>) -> anyhow::Result<Vec<&'a Pool>> {
+    let is_chosen = |pool: &&Pool| name.map_or(!pool.has_ended(), |name| pool.name == name);
+    let pools = Vec::from_iter(snapshot.pools.iter().filter(is_chosen));
+    let known = Vec::from_iter(snapshot.pools.iter().map(|pool| pool.name.as_str()));
+    match name {
+        _ if !pools.is_empty() => Ok(pools),
+        Some(name) if !known.is_empty() => bail!("there is no pool {name}; the pools are: {}", known.join(", ")),
+        _ => bail!("there is no pool to rebalance; docs/pools.md says how to make one"),
+    }
 }
 
 fn describe(plan: &Rebalancing) -> Vec<String> {
@@ -99,31 +110,62 @@ fn describe(plan: &Rebalancing) -> Vec<String> {
     moved.chain(kept).chain([outcome]).collect()
 }
 
-fn still_there<'a>(snapshot: &Snapshot, plan: &'a Rebalancing) -> impl Iterator<Item = &'a PlannedMove> {
-    plan.moves
+fn standing(snapshot: &Snapshot, work: &[Work<'_>]) -> Standing {
+    let moves = work
         .iter()
-        .filter(|planned| snapshot.member(&planned.machine).is_some())
+        .filter_map(|work| Moves::new(snapshot.pool(&work.pool.name)?, snapshot));
+    let moves = Vec::from_iter(moves);
+    Standing {
+        left: work.iter().map(|work| work.still_there(snapshot).count()).sum(),
+        is_moving: moves
+            .iter()
+            .filter_map(|moves| moves.waiting_for)
+            .any(WaitReason::is_routine),
+        is_over: work.iter().all(|work| work.is_over(snapshot)),
+        details: moves.into_iter().map(|moves| moves.detail).collect(),
+    }
 }
 
-fn standing(snapshot: &Snapshot, name: &str, plan: &Rebalancing) -> Standing {
-    let left = still_there(snapshot, plan).count();
-    let pool = snapshot.pool(name);
-    let is_requested = pool
-        .and_then(Pool::origin)
-        .is_some_and(|source| snapshot.world.rebalance(source).is_some());
-    let is_being_removed = |planned: &PlannedMove| {
-        snapshot
-            .member(&planned.machine)
-            .is_some_and(|(_, member)| member.is_being_removed())
-    };
-    let moves = pool.and_then(|pool| Moves::new(pool, snapshot));
-    Standing {
-        left,
-        is_moving: moves
-            .as_ref()
-            .and_then(|moves| moves.waiting_for)
-            .is_some_and(WaitReason::is_routine),
-        is_over: left == 0 || !(is_requested || plan.moves.iter().any(is_being_removed)),
-        details: BTreeSet::from_iter(moves.map(|moves| moves.detail)),
+impl Work<'_> {
+    async fn request(&self, session: &Session) -> anyhow::Result<()> {
+        let cannot = || format!("cannot annotate MachineDeployment {}", self.pool.name);
+        let moves = self.moves.iter().cloned();
+        let moves = moves.map(|planned| (planned.machine, planned.name, planned.to));
+        let request = Rebalance::new(session.cache.management_now(), moves);
+        let source = self.pool.origin().with_context(cannot)?;
+        let written = session.api.request_rebalance(source, &request).await;
+        session.cache.observe(Change::Put(written.with_context(cannot)?));
+        session.cache.publish();
+        Ok(())
+    }
+
+    fn still_there(&self, snapshot: &Snapshot) -> impl Iterator<Item = &PlannedMove> {
+        let moves = self.moves.iter();
+        moves.filter(|planned| snapshot.member(&planned.machine).is_some())
+    }
+
+    fn is_over(&self, snapshot: &Snapshot) -> bool {
+        let source = snapshot.pool(&self.pool.name).and_then(Pool::origin);
+        let is_requested = source.is_some_and(|source| snapshot.world.rebalance(source).is_some());
+        let mut members = self
+            .moves
+            .iter()
+            .filter_map(|planned| snapshot.member(&planned.machine));
+        !members.any(|(_, member)| is_requested || member.is_being_removed())
+    }
+
+    /// Returns whether every worker was moved.
+    fn conclude(&self, snapshot: &Snapshot, ending: Ending) -> std::io::Result<bool> {
+        let name = &self.pool.name;
+        let left = Vec::from_iter(self.still_there(snapshot).map(|planned| planned.name.as_str()));
+        say(&match ending {
+            _ if left.is_empty() && self.pool.has_ended() => {
+                format!("Pool {name} has had its workers moved back to its source.")
+            }
+            _ if left.is_empty() => format!("Pool {name} is rebalanced."),
+            Ending::Over => format!("The rebalancing is over, and these were not moved: {}", left.join(", ")),
+            _ => format!("The rebalancing goes on. Removing the annotation {REBALANCE} from {name} ends it."),
+        })?;
+        Ok(left.is_empty())
     }
 }

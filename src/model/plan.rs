@@ -15,5 +15,6 @@ pub mod refusal;
 pub mod removal;
 pub mod replacement;
 pub mod shielding;
+pub mod skew;
 pub mod tidy;
 pub mod what_if;

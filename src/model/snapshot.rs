@@ -3,7 +3,7 @@
 mod index;
 mod poll_targets;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::LazyLock};
 
 use self::index::GroupIndex;
 use super::{
@@ -22,7 +22,7 @@ use super::{
         newcomers,
         node_template::{Samples, hidden_bootstrap},
         open_order, orphans,
-        pools::{self, MachinesByDeployment},
+        pools::{self, MachinesByDeployment, spread::Spread},
         problems::{self, Problem},
         readiness::Readiness,
         selection::{SkippedDeployment, skip_reason},
@@ -45,6 +45,8 @@ pub struct Snapshot {
     /// By name.
     pub groups: Vec<NodeGroup>,
     pub pools: Vec<Pool>,
+    /// By pool.
+    spreads: BTreeMap<String, Spread>,
     pub skipped: Vec<SkippedDeployment>,
     /// Problems that concern no one group.
     pub cluster_problems: Vec<Problem>,
@@ -103,8 +105,11 @@ impl Snapshot {
         };
         let mut machines_by_deployment = by_deployment(&machines, &owners);
         let mut pool_terms: BTreeMap<&ObjectKey, _> = BTreeMap::new();
+        let mut spreads = BTreeMap::new();
         for pool in &pools {
-            pool_terms.extend(pools::terms(pool, &machines_by_deployment, context.staying, &world));
+            let spread = Spread::of(pool, &machines_by_deployment, &world);
+            pool_terms.extend(pools::terms(pool, &machines_by_deployment, &spread, &context));
+            spreads.insert(pool.name.clone(), spread);
         }
         let mut groups = Vec::new();
         let mut skipped = Vec::new();
@@ -145,13 +150,16 @@ impl Snapshot {
         look_alikes::pin(&mut groups, &world);
         floors::of_closed_groups(&mut groups, &world);
         for pool in &pools {
-            floors::of_pool(pool, &mut groups);
+            floors::of_pool(pool, &mut groups, &world);
+            let spread = spreads.get(&pool.name);
+            let of_spread = spread.and_then(|spread| spread.problem(pool, &groups, &world));
             // They go with the source, which is where its operator looks, and gets their Events.
             let source = groups
                 .iter_mut()
                 .find(|group| pool.source().is_some() && group.name() == pool.name);
             let problems = source.map_or(&mut cluster_problems, |source| &mut source.problems);
             problems.extend(pools::problems::of_pool(pool, &world));
+            problems.extend(of_spread);
         }
         let index = GroupIndex::new(&groups);
         Self {
@@ -162,6 +170,7 @@ impl Snapshot {
             index,
             groups,
             pools,
+            spreads,
             skipped,
             admission,
             ledger,
@@ -197,6 +206,11 @@ impl Snapshot {
 
     pub fn pool(&self, name: &str) -> Option<&Pool> {
         self.pools.iter().find(|pool| pool.name == name)
+    }
+
+    pub fn spread(&self, pool: &Pool) -> &Spread {
+        static NONE: LazyLock<Spread> = LazyLock::new(Spread::default);
+        self.spreads.get(&pool.name).unwrap_or(&NONE)
     }
 
     pub fn groups_of<'a>(&'a self, pool: &'a Pool) -> impl Iterator<Item = &'a NodeGroup> {

@@ -47,6 +47,7 @@ mod removal;
 mod replacement;
 mod restores;
 mod sizes;
+mod spread;
 mod trouble;
 mod verdict;
 mod watches;

@@ -8,6 +8,7 @@ use crate::model::{
     base::{ids::ObjectKey, selector::Selector},
     observed::{
         moves::SurveyedPod,
+        node::HOSTNAME,
         objects::ObjectMeta,
         volumes::{Volume, VolumeClaim},
     },
@@ -35,12 +36,36 @@ pub fn pod(pod: &Pod) -> Option<SurveyedPod> {
             .annotations()
             .get(SAFE_TO_EVICT)
             .is_some_and(|value| value == "false"),
+        minds_other_pods_zones: topology_keys(spec).any(|key| key != HOSTNAME),
         claims: claims.map(|claim| key.sibling(&claim.claim_name)).collect(),
         affinity: affinity(spec),
         key,
     };
-    let asks_for_something = surveyed.is_unevictable || !surveyed.claims.is_empty() || !surveyed.affinity.is_empty();
-    asks_for_something.then_some(surveyed)
+    let asks_for_a_place =
+        surveyed.minds_other_pods_zones || !surveyed.claims.is_empty() || !surveyed.affinity.is_empty();
+    (surveyed.is_unevictable || asks_for_a_place).then_some(surveyed)
+}
+
+/// Of the topology spread and the affinities to other pods that the scheduler must keep to.
+fn topology_keys(spec: &PodSpec) -> impl Iterator<Item = &str> {
+    let spreads = spec.topology_spread_constraints.iter().flatten();
+    let of_spreads = spreads
+        .filter(|spread| spread.when_unsatisfiable == "DoNotSchedule")
+        .map(|spread| spread.topology_key.as_str());
+    let affinity = spec.affinity.as_ref();
+    let beside = affinity.and_then(|affinity| affinity.pod_affinity.as_ref());
+    let apart = affinity.and_then(|affinity| affinity.pod_anti_affinity.as_ref());
+    let required = [
+        beside.and_then(|rules| rules.required_during_scheduling_ignored_during_execution.as_ref()),
+        apart.and_then(|rules| rules.required_during_scheduling_ignored_during_execution.as_ref()),
+    ];
+    of_spreads.chain(
+        required
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|term| term.topology_key.as_str()),
+    )
 }
 
 /// The node selector has to hold as well as one of the terms, so it goes into each.
@@ -91,6 +116,29 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn only_a_hard_rule_over_more_than_a_node_minds_zones() {
+        let spread =
+            |key, when| json!({"topologySpreadConstraints": [{"topologyKey": key, "whenUnsatisfiable": when}]});
+        let required = |kind: &str, key| json!({"affinity": {kind: {"requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": key}]}}});
+        for (spec, expected) in [
+            (spread("topology.kubernetes.io/zone", "DoNotSchedule"), true),
+            (spread("topology.kubernetes.io/zone", "ScheduleAnyway"), false),
+            (spread(HOSTNAME, "DoNotSchedule"), false),
+            (required("podAntiAffinity", "rack"), true),
+            (required("podAffinity", "rack"), true),
+            (required("podAntiAffinity", HOSTNAME), false),
+        ] {
+            let found = json!({"metadata": {"namespace": "shop", "name": "db"}, "spec": spec});
+            let surveyed = pod(&serde_json::from_value(found).unwrap());
+            assert_eq!(
+                surveyed.is_some_and(|pod| pod.minds_other_pods_zones),
+                expected,
+                "{spec}"
+            );
+        }
+    }
 
     #[test]
     fn only_pods_that_a_drain_evicts_count() {

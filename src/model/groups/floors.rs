@@ -18,11 +18,30 @@ struct Share<'a> {
     /// It is one that the nodes are meant to be in.
     is_current: bool,
     size: u32,
+    /// The workers that its host has in the pool's other groups.
+    beside: u32,
+    /// How many more nodes it may be asked for.
+    room: u32,
     floor: u32,
 }
 
-pub fn of_pool(pool: &Pool, groups: &mut [NodeGroup]) {
+impl Share<'_> {
+    /// Those only count for a node that would be added. The floors under existing nodes must not move with them.
+    fn new_beside(&self) -> u32 {
+        if self.floor >= self.size { self.beside } else { 0 }
+    }
+}
+
+pub fn of_pool(pool: &Pool, groups: &mut [NodeGroup], world: &World) {
     let Some(active) = pool.active() else { return };
+    // While the groups are being made, the first to be ready would be given all that the pool lacks.
+    let lacks_its_set = |group: &NodeGroup| {
+        group.living_pool() == Some(&pool.name)
+            && group.pool_host().is_some()
+            && group.sets.is_empty()
+            && group.is_new(world)
+    };
+    let is_incomplete = pool.awaits_a_group(world) || groups.iter().any(lacks_its_set);
     let mut shares = Vec::new();
     for group in groups {
         if let Some(membership) = group.pool.as_ref().filter(|membership| membership.pool == pool.name) {
@@ -30,6 +49,8 @@ pub fn of_pool(pool: &Pool, groups: &mut [NodeGroup]) {
             shares.push(Share {
                 is_current,
                 size: membership.size,
+                beside: group.peers.saturating_sub(membership.size),
+                room: if is_incomplete { 0 } else { group.headroom },
                 floor: 0,
                 group,
             });
@@ -56,6 +77,8 @@ pub fn of_closed_groups(groups: &mut [NodeGroup], world: &World) {
         let shares = heirs.map(|group| Share {
             is_current: true,
             size: group.target(),
+            beside: 0,
+            room: group.headroom,
             floor: group.settings.min,
             group,
         });
@@ -73,19 +96,17 @@ fn spread(minimum: u32, mut shares: Vec<Share<'_>>) {
         |share| if share.is_current { share.size } else { 0 },
     );
     fill(&mut shares, &mut left, |share| share.size);
-    fill(&mut shares, &mut left, |share| {
-        share.size.saturating_add(share.group.headroom)
-    });
+    fill(&mut shares, &mut left, |share| share.size.saturating_add(share.room));
     for share in shares {
         share.group.settings.min = share.floor;
     }
 }
 
-/// Raises the lowest floor that is below its ceiling, again and again. Of equal ones the first by name goes first.
+/// Raises a floor that is below its ceiling, on the host with the least, again and again. Of equal ones the first by name goes first.
 fn fill(shares: &mut [Share<'_>], left: &mut u32, ceiling: impl Fn(&Share<'_>) -> u32) {
     while *left > 0 {
         let open = shares.iter_mut().filter(|share| share.floor < ceiling(share));
-        let Some(lowest) = open.min_by_key(|share| share.floor) else {
+        let Some(lowest) = open.min_by_key(|share| share.floor.saturating_add(share.new_beside())) else {
             return;
         };
         lowest.floor += 1;

@@ -1,6 +1,6 @@
 //! One MachineDeployment as a node group: its members, holds, limits and sizes.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use foldhash::HashSet;
 use jiff::Timestamp;
@@ -45,6 +45,8 @@ use crate::model::{
     },
 };
 
+const GROUP_SETUP: Duration = Duration::from_secs(30);
+
 #[derive(Clone, Debug)]
 pub struct NodeGroup {
     pub id: GroupId,
@@ -62,6 +64,8 @@ pub struct NodeGroup {
     /// By precedence.
     pub holds: Vec<Hold>,
     pub hosts: Vec<HostName>,
+    /// The workers of its pool that its host has, or outside a pool its own. We spread by this number.
+    pub peers: u32,
     pub pve_template: Option<TemplateId>,
     pub vcpus: Option<u32>,
     pub memory: Option<Bytes>,
@@ -208,6 +212,7 @@ impl NodeGroup {
             deployment: deployment.clone(),
             sets: sets.to_vec(),
             offered: headroom,
+            peers: terms.as_ref().map_or(deployment.replicas, |terms| terms.peers),
             is_pinned: terms.as_ref().is_some_and(|terms| terms.is_pinned),
             pool: terms.map(|terms| terms.membership),
             grounds,
@@ -232,6 +237,16 @@ impl NodeGroup {
     pub fn living_pool(&self) -> Option<&str> {
         let membership = self.pool.as_ref().filter(|membership| !membership.has_ended)?;
         Some(&membership.pool)
+    }
+
+    /// Of a host group.
+    pub fn pool_host(&self) -> Option<&HostName> {
+        self.pool.as_ref()?.host.as_ref()
+    }
+
+    /// Cluster API gives a new group its MachineSet within seconds.
+    pub fn is_new(&self, world: &World) -> bool {
+        world.age_of(&self.deployment.meta) < GROUP_SETUP
     }
 
     pub fn target(&self) -> u32 {
@@ -308,6 +323,16 @@ impl NodeGroup {
     pub fn is_at_its_maximum(&self) -> bool {
         let mut limits = self.limits.iter();
         limits.any(|limit| limit.name == LimitName::MaxSize && limit.nodes == Some(0))
+    }
+
+    /// The same for the replacement of a worker on `host`. One for its own host adds nothing there.
+    pub fn is_at_its_maximum_for(&self, host: Option<&HostName>) -> bool {
+        let stays_on_its_host = host.is_some() && host == self.pool_host();
+        self.is_at_its_maximum() && !stays_on_its_host
+    }
+
+    pub fn takes_a_replacement(&self) -> bool {
+        self.room_for_surge() > 0 && !self.is_at_its_maximum()
     }
 
     /// Whether we may write to it unasked.

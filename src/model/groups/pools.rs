@@ -2,20 +2,21 @@
 
 pub mod ownership;
 pub mod problems;
+pub mod spread;
 
 use std::collections::BTreeMap;
 
-use foldhash::HashSet;
-
+use self::spread::{OnHost, Spread};
 use super::{
     advice::to_end_a_contest,
-    holds::{Hold, HoldReason},
+    group::ClusterContext,
+    holds::{Hold, HoldReason, allow_writing},
     newcomers::pins_sizes,
     problems::rival_manager,
 };
 use crate::model::{
     base::{
-        ids::{HostName, ObjectKey, Uid},
+        ids::{HostName, ObjectKey},
         limit_name::LimitName,
         units::count,
     },
@@ -25,7 +26,6 @@ use crate::model::{
     },
     observed::{objects::MachineDeployment, pool::PoolSettings, replacements::Stage, world::World},
     resolve::{
-        guests::is_on_an_offline_host,
         links::MachineLinks,
         pools::{Pool, PoolMember, PoolState, Role},
     },
@@ -50,6 +50,8 @@ pub struct Terms {
     /// A replacement is under way somewhere in the pool.
     pub is_pinned: bool,
     pub max: u32,
+    /// The pool's workers on its host.
+    pub peers: u32,
     pub checks: Vec<(LimitName, Check)>,
     pub holds: Vec<Hold>,
 }
@@ -66,10 +68,14 @@ pub type MachinesByDeployment<'a> = BTreeMap<Option<&'a ObjectKey>, Vec<MachineL
 pub fn terms<'a>(
     pool: &'a Pool,
     machines: &MachinesByDeployment<'_>,
-    staying: &HashSet<&Uid>,
-    world: &World,
+    spread: &Spread,
+    cluster: &ClusterContext<'_>,
 ) -> Vec<(&'a ObjectKey, Terms)> {
-    if !pool.has_host_groups() {
+    let ClusterContext { world, staying, .. } = *cluster;
+    // Otherwise cluster-autoscaler's first scan would put the whole minimum into the source, on one host. But where
+    // the groups cannot be made, as without the rights or in a dry run, the source is the ordinary group that it was.
+    let is_getting_its_groups = allow_writing(cluster.holds) && pool.awaits_a_group(world);
+    if !pool.has_host_groups() && !is_getting_its_groups {
         return Vec::new();
     }
     let size_of = |member: &PoolMember| {
@@ -87,25 +93,13 @@ pub fn terms<'a>(
             .map(|member| size_of(member).saturating_sub(surge_of(member))),
     );
     let total = sizes.iter().copied().fold(0, u32::saturating_add);
-    // A host keeps the new Machine that it gets for another host's, so there only its own old ones cancel out.
-    let size_on_the_host_of = |member: &PoolMember| {
-        let there = || pool.members.iter().filter(|other| other.host == member.host);
-        let is_there = |uid: &Uid| {
-            let mut all = there()
-                .filter_map(|other| machines.get(&Some(&other.deployment.meta.key)))
-                .flatten();
-            all.any(|links| links.machine.meta.uid == *uid)
-        };
-        let entries = there().flat_map(|other| &other.deployment.replacements.entries);
-        let surge = count(entries.filter(|entry| staying.contains(&entry.old) && is_there(&entry.old)));
-        there().map(size_of).fold(0, u32::saturating_add).saturating_sub(surge)
-    };
     let is_pinned = pool.members.iter().any(|member| pins_sizes(&member.deployment, world));
 
     let of_member = |(member, size): (&'a PoolMember, &u32)| {
         let settings = pool.active().map(|active| &active.settings);
+        let on_its_host = member.host.as_ref().map(|host| spread.on(host)).unwrap_or_default();
         let checks = match settings.filter(|_| member.role == Role::Current) {
-            Some(settings) => size_checks(&pool.name, settings, total, size_on_the_host_of(member)),
+            Some(settings) => size_checks(&pool.name, settings, total, on_its_host),
             None => vec![(LimitName::PoolSize, closed(pool, member.role))],
         };
         let terms = Terms {
@@ -121,6 +115,7 @@ pub fn terms<'a>(
             max: settings
                 .map_or(0, |settings| settings.max)
                 .max(member.deployment.replicas),
+            peers: on_its_host.workers,
             checks,
             holds: holds(pool, member, world),
         };
@@ -129,15 +124,15 @@ pub fn terms<'a>(
     pool.members.iter().zip(&sizes).map(of_member).collect()
 }
 
-/// Machines on an offline host do not count, so that the pool can make up for them elsewhere.
+/// Machines on a lost host do not count, so that the pool can make up for them elsewhere.
 fn size(deployment: &MachineDeployment, machines: &[MachineLinks], world: &World) -> u32 {
-    let is_stranded = |links: &&MachineLinks| !links.machine.meta.deleting && is_on_an_offline_host(links, &world.pve);
+    let is_stranded = |links: &&MachineLinks| !links.machine.meta.deleting && links.is_on_a_lost_host(&world.pve);
     let owed = count(deployment.replacements.in_stage(Stage::Owed));
     let wanted = world.replicas_of(deployment).saturating_add(owed);
     wanted.saturating_sub(count(machines.iter().filter(is_stranded)))
 }
 
-fn size_checks(pool: &str, settings: &PoolSettings, total: u32, on_its_host: u32) -> Vec<(LimitName, Check)> {
+fn size_checks(pool: &str, settings: &PoolSettings, total: u32, on_its_host: OnHost) -> Vec<(LimitName, Check)> {
     let max = settings.max;
     let left = max.saturating_sub(total);
     let budget = BudgetUse::new(BudgetKey::Pool(pool.to_owned()), left.into(), 1);
@@ -150,6 +145,8 @@ fn size_checks(pool: &str, settings: &PoolSettings, total: u32, on_its_host: u32
         of_pool.with_fix("Raise the max-size annotation of the pool's source."),
     )];
     if let Some(max) = settings.max_per_host {
+        // A move can be given up, so one that is leaving still counts.
+        let on_its_host = on_its_host.workers.saturating_add(on_its_host.leaving);
         let left = max.saturating_sub(on_its_host);
         let of_host = Check::new(
             Verdict::Cap(left),

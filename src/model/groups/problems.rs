@@ -26,10 +26,7 @@ use crate::model::{
         objects::MachineDeployment,
         world::World,
     },
-    resolve::{
-        links::{MachineLinks, vmid_in},
-        pools::has_left_pve,
-    },
+    resolve::links::{MachineLinks, vmid_in},
 };
 
 /// How long a new Node may wait for the cloud controller manager.
@@ -62,6 +59,7 @@ pub enum ProblemCode {
     OrphanedVm,
     PoolAbandoned,
     PoolAdoptable,
+    PoolConcentrated,
     PoolHostLeftOut,
     PoolHostUnknown,
     PoolNameTaken,
@@ -123,6 +121,7 @@ impl ProblemCode {
             | Self::ClaimUnreadable
             | Self::OrphanedVm
             | Self::PoolAdoptable
+            | Self::PoolConcentrated
             | Self::VolumesHidden
             | Self::UnknownHost => false,
         }
@@ -269,7 +268,7 @@ pub fn of_chores(world: &World) -> impl Iterator<Item = Problem> {
             Duty::TouchingMachines => "the Machine of a migrated VM cannot be annotated".to_owned(),
             Duty::Tidying => "earlier removals cannot be finished".to_owned(),
             Duty::WithdrawingClaims => "our expired claims cannot be taken off the Lease".to_owned(),
-            Duty::DrainNotices => "the notices of a drain cannot be written".to_owned(),
+            Duty::DrainNotices => "the annotations of a drain or a rebalancing cannot be written".to_owned(),
             Duty::Replacing(Some(pool)) => format!("the workers of pool {pool} cannot be replaced"),
             Duty::Replacing(None) => "workers cannot be moved".to_owned(),
         };
@@ -308,7 +307,7 @@ fn of_host_states(world: &World) -> Option<Problem> {
             "Write cordoned or draining, or remove the entry.",
         )
     });
-    let unknown = entries().find(|(host, _)| has_left_pve(host, world));
+    let unknown = entries().find(|(host, _)| world.pve.has_left(host));
     let unknown = unknown.map(|(host, _)| {
         Problem::new(
             ProblemCode::HostStateUnreadable,

@@ -22,7 +22,7 @@ use crate::model::{
         pve::Quorum,
         world::{AutoscalerHealth, World},
     },
-    resolve::{guests::is_on_an_offline_host, links::MachineLinks},
+    resolve::links::MachineLinks,
 };
 
 /// How long a Node may take to become ready for the first time. It is cluster-autoscaler's default.
@@ -35,7 +35,7 @@ const FIND_THE_FAULT: &str = "Look for a network or control-plane fault. If thos
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Readiness {
     ready: u32,
-    /// On a host that PVE calls offline.
+    /// On a host that PVE calls offline, or has no more.
     explained: u32,
     unexplained: u32,
 }
@@ -138,5 +138,5 @@ fn is_on_a_dead_host(links: &MachineLinks, world: &World) -> bool {
     let World { pve, policy, .. } = world;
     let is_fresh = pve.resources.within(policy.cluster_max_age(), world.now).is_some();
     let is_quorate = pve.quorum.error.is_none() && pve.quorum.get() == Some(&Quorum::Cluster { quorate: true });
-    is_fresh && is_quorate && is_on_an_offline_host(links, pve)
+    is_fresh && is_quorate && links.is_on_a_lost_host(pve)
 }

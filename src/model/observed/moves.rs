@@ -8,7 +8,10 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{objects::MachineDeployment, world::World};
+use super::{
+    objects::{MachineDeployment, ObjectMeta},
+    world::World,
+};
 use crate::model::base::{
     ids::{HostName, ObjectKey, Uid},
     selector::Selector,
@@ -42,12 +45,39 @@ pub struct DrainNotice {
     pub stays: BTreeMap<String, String>,
 }
 
-/// The operator's request to even a pool out. It names the Machines, so each is moved once.
+/// A request to even a pool out. It names the Machines, so each is moved once.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rebalance {
     pub since: Timestamp,
     /// By Machine: the host that it is to be replaced on.
     pub moves: BTreeMap<Uid, HostName>,
+    /// Of those Machines. `clusterctl move` gives each a new UID, and leaves its name.
+    #[serde(default)]
+    pub names: BTreeMap<Uid, String>,
+    /// The provider has asked for it, and not the operator.
+    #[serde(default, rename = "skew", skip_serializing_if = "std::ops::Not::not")]
+    pub is_for_skew: bool,
+}
+
+impl Rebalance {
+    /// Each move is a Machine's UID and name, and its new host.
+    pub fn new(since: Timestamp, moves: impl IntoIterator<Item = (Uid, String, HostName)>) -> Self {
+        let entries = moves
+            .into_iter()
+            .map(|(uid, name, host)| ((uid.clone(), host), (uid, name)));
+        let (moves, names) = entries.unzip();
+        Self {
+            since,
+            moves,
+            names,
+            is_for_skew: false,
+        }
+    }
+
+    pub fn destination_of(&self, machine: &ObjectMeta) -> Option<&HostName> {
+        let by_name = self.names.iter().find(|(_, name)| *name == machine.name());
+        self.moves.get(by_name.map_or(&machine.uid, |(uid, _)| uid))
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -62,6 +92,8 @@ pub struct SurveyedPod {
     pub key: ObjectKey,
     /// It says `safe-to-evict: "false"`.
     pub is_unevictable: bool,
+    /// Where it may run depends on the zones that other pods are in.
+    pub minds_other_pods_zones: bool,
     pub claims: Vec<ObjectKey>,
     /// Its node selector and its required affinity together. A Node must match one of these, if there are any.
     pub affinity: Vec<Selector>,

@@ -15,6 +15,7 @@ use crate::model::base::{
 /// On a MachineDeployment, which it makes the source of a pool.
 pub const POOL_HOSTS: &str = "pve-autoscaler/pool-hosts";
 pub const POOL_MAX_PER_HOST: &str = "pve-autoscaler/pool-max-per-host";
+pub const POOL_MAX_SKEW: &str = "pve-autoscaler/pool-max-skew";
 
 /// On everything that we make for a pool. A MachineDeployment that has only the first was made by hand.
 pub const POOL_LABEL: &str = "pve-autoscaler/pool";
@@ -116,6 +117,8 @@ pub struct PoolSettings {
     pub min: u32,
     pub max: u32,
     pub max_per_host: Option<u32>,
+    /// By how many workers a host may exceed another that has room, before we move one.
+    pub max_skew: Option<u32>,
     pub patterns: Vec<HostPattern>,
 }
 
@@ -160,17 +163,20 @@ impl PoolSettings {
             format!("annotation {POOL_HOSTS} is {hosts:?}, but must be host names with commas, such as pv1,gpu-* or *")
         })?;
 
-        let per_host = annotations
-            .get(POOL_MAX_PER_HOST)
-            .filter(|text| !text.trim().is_empty());
-        let max_per_host = per_host.map(|text| {
-            parse_size(text)
-                .ok_or_else(|| format!("annotation {POOL_MAX_PER_HOST} is {text:?}, but must be a whole number"))
-        });
+        let number = |key: &str, least: u32| {
+            let Some(text) = annotations.get(key).filter(|text| !text.trim().is_empty()) else {
+                return Ok(None);
+            };
+            let number = parse_size(text).filter(|number| *number >= least);
+            let wrong = || format!("annotation {key} is {text:?}, but must be a whole number, from {least} up");
+            number.ok_or_else(wrong).map(Some)
+        };
         Ok(Self {
             min,
             max,
-            max_per_host: max_per_host.transpose()?,
+            max_per_host: number(POOL_MAX_PER_HOST, 0)?,
+            // With 0, an odd worker would go back and forth for ever.
+            max_skew: number(POOL_MAX_SKEW, 1)?,
             patterns,
         })
     }

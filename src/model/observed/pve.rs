@@ -70,6 +70,17 @@ impl PveReadings {
         self.cluster_host(host).is_some_and(|host| host.offline)
     }
 
+    /// A host that is only offline is still in the cluster's list.
+    pub fn has_left(&self, host: &str) -> bool {
+        let resources = self.resources.get();
+        resources.is_some_and(|resources| !resources.hosts.contains_key(host))
+    }
+
+    /// No VM can be made or destroyed there.
+    pub fn is_lost(&self, host: &HostName) -> bool {
+        self.is_offline(host) || self.has_left(host)
+    }
+
     /// The hosts of the PVE cluster. There are none until its list has been read.
     pub fn host_names(&self) -> impl Iterator<Item = &HostName> {
         self.resources

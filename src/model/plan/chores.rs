@@ -11,7 +11,7 @@ use super::{
     notices::{self, Edit},
     pool::{self, Upkeep},
     replacement::{Candidate, Next, Step, WaitReason, Waiting},
-    tidy,
+    skew, tidy,
 };
 use crate::model::{
     base::{
@@ -33,8 +33,6 @@ const GROUPS_TIDIED_TOGETHER: usize = 16;
 /// For a Node whose pods stand in the way. Any other is looked at once, and again just before each step.
 const SURVEY_INTERVAL: Duration = Duration::from_secs(30);
 const SURVEY_RETRY: Duration = Duration::from_secs(5);
-/// Ample for Cluster API to give a new group its MachineSet.
-const GROUP_SETUP: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug)]
 pub enum Chore {
@@ -82,14 +80,15 @@ pub fn chores(snapshot: &Snapshot) -> BTreeMap<Duty, Vec<Chore>> {
         add(Duty::WithdrawingClaims, Chore::WithdrawClaims(expired));
     }
 
-    let candidates = pool::candidates(snapshot);
-    surveying(snapshot, &candidates).for_each(|chore| add(Duty::Surveying, chore));
+    let mut candidates = pool::candidates(snapshot);
     // Until its pods have been looked at, a Machine's first step could lead to the wrong host.
     let is_unsurveyed = |candidate: &Candidate<'_>| {
         candidate.member.node.is_some() && !world.notes.surveys.contains_key(candidate.uid())
     };
     let unsurveyed = candidates.iter().filter(|candidate| is_unsurveyed(candidate));
     let unsurveyed_pools = HashSet::from_iter(unsurveyed.map(|candidate| candidate.group.living_pool()));
+    candidates.extend(snapshot.pools.iter().flat_map(|pool| skew::prospects(snapshot, pool)));
+    surveying(snapshot, &candidates).for_each(|chore| add(Duty::Surveying, chore));
     let may_replace_in = |pool: Option<&str>| !unsurveyed_pools.contains(&pool);
     for (group, edit) in notices::plan(snapshot) {
         if may_replace_in(group.living_pool()) {
@@ -163,7 +162,7 @@ fn surveying(snapshot: &Snapshot, candidates: &[Candidate<'_>]) -> impl Iterator
 fn replacing(snapshot: &Snapshot, pool: Option<&Pool>) -> Option<Chore> {
     let name = pool.map(|pool| pool.name.clone());
     let is_upgrade = pool.is_some_and(|pool| pool::is_upgrading(snapshot, pool));
-    let is_new = |group: &NodeGroup| snapshot.world.age_of(&group.deployment.meta) < GROUP_SETUP;
+    let is_new = |group: &NodeGroup| group.is_new(&snapshot.world);
     let has_a_new_group = pool.is_some_and(|pool| snapshot.groups_of(pool).any(is_new));
     let waiting = match pool::next_in(snapshot, name.as_deref()) {
         Next::Step(step) => {

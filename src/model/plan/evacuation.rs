@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use serde::Serialize;
 
 use super::{
-    fitting::{takes_a_replacement, why_it_takes_none},
+    fitting::why_it_takes_none,
     moves, pool,
     replacement::{self, Campaign, Candidate},
     what_if,
@@ -271,7 +271,7 @@ fn destination(snapshot: &Snapshot, machine: &Machine, departure: Departure) -> 
             }
             Departure::Loss => replacement::place_with_room(world, campaign, &candidate).map(|group| group.id.clone()),
         };
-        let are_all_full = !candidate.to.iter().any(|group| takes_a_replacement(group));
+        let are_all_full = !candidate.to.iter().any(|group| group.takes_a_replacement());
         chosen.map_err(|waiting| match are_all_full {
             true => candidate.to.iter().map(|group| why_it_takes_none(group)).collect(),
             false => vec![waiting.detail],

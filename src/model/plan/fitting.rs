@@ -99,10 +99,6 @@ pub fn resize(world: &mut World, group: &NodeGroup, size: VmSize) {
     }
 }
 
-pub fn takes_a_replacement(group: &NodeGroup) -> bool {
-    group.room_for_surge() > 0 && !group.is_at_its_maximum()
-}
-
 pub fn why_it_takes_none(group: &NodeGroup) -> String {
     let maximum = group.limits.iter().find(|limit| limit.name == LimitName::MaxSize);
     match maximum.filter(|_| group.is_at_its_maximum()) {

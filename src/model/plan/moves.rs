@@ -13,6 +13,8 @@ pub enum Purpose {
     Drain,
     /// It is only for tidiness, so it gives way to more.
     Rebalance,
+    /// It would be tried again and again, so it also gives way to whatever might undo it.
+    Skew,
 }
 
 pub fn avoids_draining_hosts(group: &NodeGroup, world: &World) -> bool {
@@ -75,6 +77,11 @@ pub fn rebalancing<'a>(snapshot: &'a Snapshot, pool: &'a Pool) -> Vec<Candidate<
     let Some(request) = pool.origin().and_then(|source| world.rebalance(source)) else {
         return Vec::new();
     };
+    let purpose = if request.is_for_skew {
+        Purpose::Skew
+    } else {
+        Purpose::Rebalance
+    };
     let mut candidates = Vec::new();
     for group in snapshot.groups_of(pool) {
         // A drain or an upgrade that has begun since takes its Machines over.
@@ -86,13 +93,13 @@ pub fn rebalancing<'a>(snapshot: &'a Snapshot, pool: &'a Pool) -> Vec<Candidate<
             .staying()
             .filter(|member| !is_outdated && !is_on_a_draining_host(member, world))
         {
-            let Some(host) = request.moves.get(&member.machine.meta.uid) else {
+            let Some(host) = request.destination_of(&member.machine.meta) else {
                 continue;
             };
             let mut to = destinations(snapshot, group);
             to.retain(|destination| destination.hosts.contains(host) && !world.is_closed(host));
             if !to.is_empty() {
-                candidates.push(candidate(world, group, member, &to, Purpose::Rebalance));
+                candidates.push(candidate(world, group, member, &to, purpose));
             }
         }
     }
@@ -179,12 +186,18 @@ fn why_it_is_not_worth_moving(world: &World, group: &NodeGroup, member: &Member,
             group.name()
         ));
     }
-    let node = member.node.as_ref().filter(|_| purpose == Purpose::Rebalance)?;
+    let node = member.node.as_ref().filter(|_| purpose != Purpose::Drain)?;
     let name = node.meta.name();
     if node.scale_down_annotation == (ScaleDownAnnotation::Foreign { disables: true }) {
         return Some(format!("Node {name} has the annotation scale-down-disabled"));
     }
     let pods = world.notes.surveys.get(member.uid())?.result.as_ref().ok()?;
-    let pod = pods.iter().find(|pod| pod.is_unevictable)?;
-    Some(format!("pod {} on Node {name} is not safe-to-evict", pod.key))
+    if let Some(pod) = pods.iter().find(|pod| pod.is_unevictable) {
+        return Some(format!("pod {} on Node {name} is not safe-to-evict", pod.key));
+    }
+    // It might fit in no other zone, and cluster-autoscaler would then add a node where this one was.
+    let pod = pods
+        .iter()
+        .find(|pod| purpose == Purpose::Skew && pod.minds_other_pods_zones)?;
+    Some(format!("pod {} on Node {name} has a rule about zones", pod.key))
 }

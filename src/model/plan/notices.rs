@@ -1,22 +1,28 @@
 //! Keeps the two annotations about moves: each draining group's notice, and a pool's request to be rebalanced.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use super::{
     moves, pool,
     replacement::{Candidate, Next},
+    skew,
 };
 use crate::model::{
     groups::{group::NodeGroup, holds::HoldReason},
-    observed::moves::{DRAINING, DrainNotice, NOTICE_RENEWAL, REBALANCE},
+    observed::moves::{DRAINING, DrainNotice, NOTICE_RENEWAL, REBALANCE, Rebalance},
     snapshot::Snapshot,
 };
 
 /// An annotation is no place for a long list. The rest show once these have been dealt with.
 const MOST_NAMED: usize = 100;
 
+/// A request can reach us before the end of the cordon that came just ahead of it, as each has its own watch.
+const WATCH_LAG: Duration = Duration::from_secs(30);
+
 #[derive(Clone, Debug)]
 pub enum Edit {
+    /// Ask for a move that `pool-max-skew` calls for.
+    Request(Rebalance),
     /// With whether it says something that the last one did not.
     Notify {
         notice: DrainNotice,
@@ -48,6 +54,7 @@ pub fn plan(snapshot: &Snapshot) -> Vec<(&NodeGroup, Edit)> {
             notify(snapshot, group, &candidates, waiting.clone())
         };
         let edit = edit.or_else(|| is_rebalancing_over(snapshot, group).then_some(Edit::Remove(REBALANCE)));
+        let edit = edit.or_else(|| skew::next_move(snapshot, snapshot.pool(group.name())?).map(Edit::Request));
         edits.extend(edit.map(|edit| (group, edit)));
     }
     edits
@@ -95,10 +102,16 @@ fn is_rebalancing_over(snapshot: &Snapshot, group: &NodeGroup) -> bool {
     if !group.deployment.annotations.contains_key(REBALANCE) {
         return false;
     }
-    let left = snapshot
-        .pool(group.name())
-        .map(|pool| moves::rebalancing(snapshot, pool));
-    left.iter()
-        .flatten()
-        .all(|candidate| candidate.why_it_stays().is_some())
+    let world = &snapshot.world;
+    let Some((pool, request)) = snapshot.pool(group.name()).zip(world.rebalance(&group.deployment)) else {
+        return true;
+    };
+    let is_new = world.api_clocks.management.age(world.now, request.since) < WATCH_LAG;
+    if is_new && !request.is_for_skew && request.moves.values().any(|host| world.is_closed(host)) {
+        return false;
+    }
+    let is_to_go = |candidate: &Candidate<'_>| {
+        candidate.why_it_stays().is_none() && (!request.is_for_skew || skew::is_still_wanted(snapshot, pool, candidate))
+    };
+    !moves::rebalancing(snapshot, pool).iter().any(is_to_go)
 }

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::model::{
     base::{
-        ids::{Digest, GroupId, ObjectKey},
+        ids::{Digest, GroupId, HostName, ObjectKey},
         units::age,
     },
     groups::{
@@ -27,7 +27,7 @@ use crate::model::{
     },
     resolve::{
         adoption,
-        pools::{ActivePool, Pool, PoolState, Role, drafts::Draft, has_left_pve},
+        pools::{ActivePool, Pool, PoolState, Role, drafts::Draft},
     },
     snapshot::Snapshot,
 };
@@ -217,7 +217,7 @@ fn is_spent(group: &NodeGroup, pool: &Pool, world: &World) -> bool {
         (Role::Outdated | Role::Superseded, _) | (Role::Departed, None) => true,
         // A pattern that matches nothing may be a typing mistake for this very host.
         (Role::Departed, Some(active)) => {
-            let has_left_the_cluster = membership.host.as_ref().is_some_and(|host| has_left_pve(host, world));
+            let has_left_the_cluster = membership.host.as_ref().is_some_and(|host| world.pve.has_left(host));
             has_left_the_cluster || active.unmatched_patterns(world).is_empty()
         }
         _ => false,
@@ -302,8 +302,13 @@ fn campaign<'a>(snapshot: &'a Snapshot, pool: &'a Pool) -> (Campaign<'a>, Option
     let moved = HashSet::from_iter(candidates.iter().map(|candidate| candidate.uid().clone()));
     let mut held_back = None;
     for (group, member) in outdated(snapshot, pool).filter(|(_, member)| !moved.contains(&member.machine.meta.uid)) {
-        let host = group.pool.as_ref().and_then(|membership| membership.host.as_ref());
-        let is_on_its_host = |other: &&NodeGroup| other.pool.as_ref().is_some_and(|other| other.host.as_ref() == host);
+        // A worker that has been migrated stays where it runs, if the pool has that host.
+        let has_a_group = |host: &&HostName| current.iter().any(|other| other.pool_host() == Some(*host));
+        let host = member
+            .settled_host(&world.pve)
+            .filter(has_a_group)
+            .or(group.pool_host());
+        let is_on_its_host = |other: &&NodeGroup| other.pool_host() == host;
         let home = current.iter().copied().find(is_on_its_host);
 
         if strategy.on_delete {

@@ -4,7 +4,7 @@
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use super::{
-    fitting::{takes_a_replacement, why_it_takes_none},
+    fitting::why_it_takes_none,
     keeping,
     moves::{self, Purpose},
     pool::{has_role, outdated},
@@ -14,7 +14,11 @@ use super::{
 use crate::model::{
     base::ids::{HostName, Uid},
     groups::{group::NodeGroup, member::Member, verdict::Outlook},
-    observed::annotations::MAX_SIZE,
+    observed::{
+        annotations::MAX_SIZE,
+        replacements::{Replacement, Stage},
+        world::World,
+    },
     resolve::pools::{Pool, Role},
     snapshot::Snapshot,
 };
@@ -36,49 +40,53 @@ pub struct PlannedMove {
     pub to: HostName,
 }
 
-/// The pool's Nodes must have been surveyed. The error says why it cannot be done now.
-pub fn plan(snapshot: &Snapshot, pool: &Pool) -> Result<Rebalancing, String> {
+/// The group that takes the workers of a pool that has ended.
+fn heir<'a>(snapshot: &'a Snapshot, pool: &Pool) -> Option<&'a NodeGroup> {
+    let mut groups = snapshot.groups.iter().filter(|_| pool.has_ended());
+    groups.find(|group| group.name() == pool.name)
+}
+
+pub fn why_not_now(snapshot: &Snapshot, pool: &Pool) -> Option<String> {
     let name = &pool.name;
-    let heir = snapshot
-        .groups
-        .iter()
-        .find(|group| pool.has_ended() && group.name() == name);
+    let heir = heir(snapshot, pool);
     if pool.has_ended() && heir.is_none() {
-        return Err(format!(
+        return Some(format!(
             "pool {name} has ended, and its workers can only go to a MachineDeployment {name} that has the annotation {MAX_SIZE}"
         ));
     }
     if (pool.active().is_none() && heir.is_none()) || !pool.has_host_groups() {
-        return Err(format!(
+        return Some(format!(
             "pool {name} has no host groups that can grow; see `pve-autoscaler doctor`"
         ));
     }
     if let Some(hold) = snapshot.cluster_holds.first() {
-        return Err(format!("{}. {}", hold.message, hold.fix));
+        return Some(format!("{}. {}", hold.message, hold.fix));
     }
     // A worker that is kept for good would otherwise stop every rebalancing.
     let mut kept = keeping::kept(snapshot);
     kept.retain(|kept| kept.objection.outlook == Outlook::Lasts);
     let will_go = |machine: &Uid| kept.iter().all(|kept| kept.member.uid() != machine);
-    let records = snapshot
-        .groups_of(pool)
-        .chain(heir)
-        .map(|group| &group.deployment.replacements);
-    let under_way = Vec::from_iter(
-        records
-            .flat_map(|record| &record.entries)
-            .filter(|entry| will_go(&entry.old)),
-    );
+    // Once a surge's old Machine is gone, only its entry is left to clear. A lost host's Machines stay as they are.
+    let is_under_way = |entry: &&Replacement| match snapshot.member(&entry.old) {
+        Some((_, old)) => will_go(&entry.old) && !old.is_on_a_lost_host(&snapshot.world.pve),
+        None => entry.stage != Stage::Surge,
+    };
+    let groups = snapshot.groups_of(pool).chain(heir);
+    let living = groups.filter(|group| !group.pool_host().is_some_and(|host| snapshot.world.pve.is_lost(host)));
+    let entries = living.flat_map(|group| &group.deployment.replacements.entries);
+    let under_way = Vec::from_iter(entries.filter(is_under_way));
     if outdated(snapshot, pool).any(|(_, member)| will_go(member.uid())) || under_way.iter().any(|entry| !entry.is_move)
     {
-        return Err(format!("pool {name} is being upgraded; try again when that is over"));
+        return Some(format!("pool {name} is being upgraded; try again when that is over"));
     }
-    if !under_way.is_empty() {
-        return Err(format!(
-            "a Machine of pool {name} is being moved; try again when that is over"
-        ));
-    }
+    (!under_way.is_empty()).then(|| format!("a Machine of pool {name} is being moved; try again when that is over"))
+}
 
+/// With the world after those moves. The pool's Nodes must have been surveyed. The error says why it cannot be done now.
+pub fn plan(snapshot: &Snapshot, pool: &Pool) -> Result<(Rebalancing, World), String> {
+    if let Some(why) = why_not_now(snapshot, pool) {
+        return Err(why);
+    }
     let mut rebalancing = Rebalancing::default();
     let mut movable = Vec::new();
     for group in snapshot.groups_of(pool) {
@@ -96,7 +104,7 @@ pub fn plan(snapshot: &Snapshot, pool: &Pool) -> Result<Rebalancing, String> {
         let now = Snapshot::build(world.clone());
         rebalancing.sizes = sizes(&now, pool);
         let Some(choice) = choose(&now, pool, &movable, &rebalancing.sizes) else {
-            if let Some(heir) = heir.and_then(|heir| now.group(&heir.id)) {
+            if let Some(heir) = heir(&now, pool) {
                 let left = now
                     .groups_of(pool)
                     .flat_map(NodeGroup::staying)
@@ -105,7 +113,7 @@ pub fn plan(snapshot: &Snapshot, pool: &Pool) -> Result<Rebalancing, String> {
                     .kept
                     .extend(left.map(|member| (member.name().to_owned(), why_it_takes_none(heir))));
             }
-            return Ok(rebalancing);
+            return Ok((rebalancing, world));
         };
         world = what_if::without_machine(&world, choice.group, choice.member);
         let to = what_if::add_worker(&mut world, &now, choice.destination);
@@ -153,12 +161,14 @@ fn why_it_stays(snapshot: &Snapshot, group: &NodeGroup, member: &Member) -> Opti
 fn sizes(snapshot: &Snapshot, pool: &Pool) -> BTreeMap<HostName, u32> {
     let current = snapshot.groups_of(pool).filter(|group| has_role(group, Role::Current));
     let mut sizes = BTreeMap::from_iter(current.flat_map(|group| &group.hosts).map(|host| (host.clone(), 0)));
-    let heir = snapshot
-        .groups
-        .iter()
-        .filter(|group| pool.has_ended() && group.name() == pool.name);
-    let members = snapshot.groups_of(pool).chain(heir).flat_map(NodeGroup::staying);
-    for host in members.filter_map(|member| member.host(&snapshot.world.pve)) {
+    sizes.extend(
+        snapshot
+            .spread(pool)
+            .workers()
+            .map(|(host, workers)| (host.clone(), workers)),
+    );
+    let of_heir = heir(snapshot, pool).into_iter().flat_map(NodeGroup::staying);
+    for host in of_heir.filter_map(|member| member.settled_host(&snapshot.world.pve)) {
         *sizes.entry(host.clone()).or_default() += 1;
     }
     sizes
@@ -187,8 +197,8 @@ fn choose<'a>(
     };
     let mut choices = Vec::new();
     for group in snapshot.groups_of(pool) {
-        let mut open = moves::destinations(snapshot, group);
-        open.retain(|destination| takes_a_replacement(destination));
+        let mut with_room = moves::destinations(snapshot, group);
+        with_room.retain(|destination| destination.room_for_surge() > 0);
         for member in group
             .staying()
             .filter(|member| movable.contains(&member.machine.meta.uid))
@@ -196,6 +206,8 @@ fn choose<'a>(
             let Some(from) = member.host(&snapshot.world.pve) else {
                 continue;
             };
+            let mut open = with_room.clone();
+            open.retain(|destination| !destination.is_at_its_maximum_for(Some(from)));
             let size_after = |destination: &NodeGroup| {
                 let to = destination.hosts.first();
                 to.map_or(u32::MAX, |to| size(to) + u32::from(to != from))
@@ -203,7 +215,13 @@ fn choose<'a>(
             let best = Candidate::new(&snapshot.world, group, member, &open)
                 .to
                 .into_iter()
-                .min_by_key(|other| (size_after(other), !other.hosts.contains(from)));
+                .min_by_key(|other| {
+                    (
+                        size_after(other),
+                        !other.hosts.contains(from),
+                        Reverse(other.room_for_surge()),
+                    )
+                });
             if let Some(destination) = best.filter(|best| must_empty(group) || size_after(best) < size(from)) {
                 choices.push(Choice {
                     group,

@@ -91,8 +91,20 @@ impl MachineLinks {
     pub fn host<'a>(&'a self, pve: &'a PveReadings) -> Option<&'a HostName> {
         host_of(self.proxmox_machine.as_deref()?, pve)
     }
-}
 
-pub fn is_on_an_offline_host(links: &MachineLinks, pve: &PveReadings) -> bool {
-    links.host(pve).is_some_and(|host| pve.is_offline(host))
+    /// The same, but an unfinished clone counts where it will run. PVE lists it on its template's host.
+    pub fn settled_host<'a>(&'a self, pve: &'a PveReadings) -> Option<&'a HostName> {
+        let machine = self.proxmox_machine.as_deref()?;
+        let chosen = machine.host.as_ref().filter(|_| !machine.provisioned);
+        chosen.or_else(|| host_of(machine, pve))
+    }
+
+    pub fn is_on_a_lost_host(&self, pve: &PveReadings) -> bool {
+        self.host(pve).is_some_and(|host| pve.is_lost(host))
+    }
+
+    /// Its host, if that has left the PVE cluster.
+    pub fn former_host<'a>(&'a self, pve: &'a PveReadings) -> Option<&'a HostName> {
+        self.host(pve).filter(|host| pve.has_left(host))
+    }
 }

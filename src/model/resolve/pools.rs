@@ -8,6 +8,7 @@ use self::drafts::{Draft, PoolHost};
 use crate::model::{
     base::ids::{Digest, HostName},
     observed::{
+        notes::Duty,
         objects::{MachineDeployment, ObjectRef},
         pool::{PoolSettings, PoolTie, SYNCED},
         world::World,
@@ -180,7 +181,16 @@ impl Pool {
         matches!(self.state, PoolState::Abandoned { .. })
     }
 
-    /// Until it has, the source is the ordinary group that it was. So it is without the rights, and in a dry run.
+    /// Whether a host's group can be made, has not been yet, and is not known to be refused.
+    pub fn awaits_a_group(&self, world: &World) -> bool {
+        let Some(ActivePool { source, hosts, .. }) = self.active() else {
+            return false;
+        };
+        let mut drafts = hosts.iter().filter_map(|host| host.draft.as_ref());
+        let is_refused = world.notes.failures.contains_key(&Duty::HostGroups(self.name.clone()));
+        let can_be_copied = !source.paused && !world.inventory.lacks_bootstrap_template(source);
+        can_be_copied && !is_refused && drafts.any(|draft| draft.existing(world).is_none() && !draft.is_taken(world))
+    }
     pub fn has_host_groups(&self) -> bool {
         self.members.iter().any(|member| member.host.is_some())
     }
@@ -221,7 +231,7 @@ impl ActivePool {
         if group.template_spec.version != self.source.template_spec.version {
             return Role::Edited;
         }
-        if !self.settings.wants(host) || has_left_pve(host, world) {
+        if !self.settings.wants(host) || world.pve.has_left(host) {
             return Role::Departed;
         }
         let has_successor = draft.is_some_and(|draft| draft.existing(world).is_some());
@@ -250,12 +260,6 @@ impl ActivePool {
         let unmatched = patterns.filter(|pattern| !self.hosts.iter().any(|host| pattern.matches(&host.name)));
         unmatched.map(|pattern| pattern.text.as_str()).collect()
     }
-}
-
-/// A host that is only offline is still in the list.
-pub fn has_left_pve(host: &str, world: &World) -> bool {
-    let resources = world.pve.resources.get();
-    resources.is_some_and(|resources| !resources.hosts.contains_key(host))
 }
 
 /// A host group's templates bear its own name.

@@ -394,9 +394,29 @@ impl World {
     /// Adds a Machine on the group's first host, named `<group>-1` and so on. The first VMID is 1001.
     pub fn add_machine(&mut self, group: &str, stage: Stage) {
         let mut names = (1..).map(|number| format!("{group}-{number}"));
-        let name = names
-            .find(|name| !self.inventory.machines.contains_key(&key(name)))
-            .unwrap();
+        let name = names.find(|name| !self.inventory.machines.contains_key(&key(name)));
+        self.add_named_machine(group, name.unwrap(), stage);
+    }
+
+    /// A joined Machine that was made just now, with a name that none has had. Returns that name.
+    pub fn add_new_machine(&mut self, group: &str) -> String {
+        self.autoscaler.scans += 1;
+        let name = format!("{group}-new{}", self.autoscaler.scans);
+        self.add_named_machine(group, name.clone(), Stage::Joined);
+        self.machine(&name).meta.created = NOW;
+        name
+    }
+
+    /// It has gone, with all that it had.
+    pub fn destroy(&mut self, machine: &str) {
+        self.inventory.machines.remove(&key(machine));
+        self.inventory.ip_address_claims.remove(&key(machine));
+        self.inventory.nodes.remove(&ObjectKey::cluster_scoped(machine));
+        let vm = self.inventory.proxmox_machines.remove(&key(machine)).unwrap();
+        vm.vmid.map(|vmid| self.remove_guest(vmid));
+    }
+
+    fn add_named_machine(&mut self, group: &str, name: String, stage: Stage) {
         let cluster = self.deployment(group).cluster.clone();
         let spec = Arc::new(self.spec(group).clone());
         let machine = Machine {

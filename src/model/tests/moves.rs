@@ -206,13 +206,14 @@ fn hand_made_groups_take_each_others_workers_if_their_nodes_look_the_same() {
 }
 
 /// Writes the notices that are due, as a provider that is acting does.
-fn notify(world: &mut World) -> usize {
+pub fn notify(world: &mut World) -> usize {
     let snapshot = world.snapshot();
     let edits = notices::plan(&snapshot);
     for (group, edit) in &edits {
         let annotations = &mut world.deployment(group.name()).annotations;
         match edit {
             Edit::Notify { notice, .. } => annotations.insert(DRAINING.into(), json!(notice).to_string()),
+            Edit::Request(request) => annotations.insert(REBALANCE.into(), json!(request).to_string()),
             Edit::Remove(key) => annotations.remove(*key),
         };
     }

@@ -4,7 +4,7 @@ use super::{
     fixture::{Stage::Joined, *},
     pool_fixture::*,
 };
-use crate::model::groups::holds::HoldReason;
+use crate::model::{groups::holds::HoldReason, observed::notes::Duty};
 
 fn of_hosts(world: &World, figure: fn(&NodeGroup) -> u32) -> [u32; 2] {
     ["pv1", "pv2"].map(|host| figure(&world.group(&world.on(host))))
@@ -47,6 +47,15 @@ fn the_maximum_is_one_budget_for_every_group() {
                 },
                 [0, 2],
             ),
+            (
+                "and so do the source's, where they run",
+                |w| {
+                    w.annotate(POOL, POOL_MAX_PER_HOST, "3");
+                    w.grow(POOL, Joined);
+                    w.migrate(1005, "pv2");
+                },
+                [0, 1],
+            ),
             ("a paused source", |w| w.deployment(POOL).paused = true, [0, 0]),
         ],
     );
@@ -83,9 +92,14 @@ fn the_minimum_is_spread_by_where_nodes_are_and_where_they_fit() {
                 [0, 4],
             ),
             (
-                "the source has three",
+                "the source has three on the first",
                 |w| (0..3).for_each(|_| w.grow(POOL, Joined)),
-                [1, 0],
+                [0, 1],
+            ),
+            (
+                "a further host's group is being made",
+                |w| w.add_host("pv3", 103),
+                [0, 0],
             ),
         ],
     );
@@ -106,12 +120,25 @@ fn the_floors_stay_put_while_idle_nodes_go() {
 }
 
 #[test]
-fn the_source_stops_growing_only_once_it_has_host_groups() {
-    let mut world = World::with_a_source();
-    world.grow(POOL, Joined);
-    assert_eq!(sizes(&world.group(POOL)), [0, 1, 12]);
-    world.make_host_groups();
-    assert_eq!(sizes(&world.group(POOL)), [0, 1, 1]);
+fn the_source_grows_only_if_its_host_groups_cannot_be_made() {
+    let mut start = World::with_a_source();
+    start.grow(POOL, Joined);
+    start.annotate(POOL, MIN_SIZE, "4");
+    check(
+        &start,
+        |world| sizes(&world.group(POOL)),
+        &[
+            ("they are being made", |_| {}, [1, 1, 1]),
+            ("they exist", World::make_host_groups, [1, 1, 1]),
+            (
+                "they are refused",
+                |w| drop(w.notes.failures.insert(Duty::HostGroups(POOL.into()), "no".into())),
+                [4, 1, 12],
+            ),
+            ("no host is meant", |w| w.annotate(POOL, POOL_HOSTS, "none"), [4, 1, 12]),
+            ("a dry run", |w| w.policy.dry_run = true, [1, 1, 12]),
+        ],
+    );
 }
 
 #[test]

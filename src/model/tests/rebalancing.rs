@@ -2,14 +2,17 @@
 
 use serde_json::json;
 
-use super::{host_fixture::*, moves::next};
+use super::{
+    host_fixture::*,
+    moves::{next, notify},
+};
 use crate::model::plan::rebalance;
 
 /// How many Machines move, and how many each host then has. Or why none does.
 fn outcome(world: &World) -> String {
     let snapshot = world.snapshot();
     match rebalance::plan(&snapshot, snapshot.pool(POOL).unwrap()) {
-        Ok(plan) => format!("{} to {:?}", plan.moves.len(), Vec::from_iter(plan.sizes.values())),
+        Ok((plan, _)) => format!("{} to {:?}", plan.moves.len(), Vec::from_iter(plan.sizes.values())),
         Err(why) => why,
     }
 }
@@ -86,9 +89,27 @@ fn it_evens_the_hosts_out_with_the_fewest_moves() {
 }
 
 #[test]
+fn it_works_right_after_a_drain_and_its_uncordon() {
+    let mut world = World::with_a_pool([4, 0]).surveyed();
+    let record = &mut world.deployment(&world.on("pv1")).replacements;
+    *record = record.with_move(&"deleted-just-now".into(), NOW);
+    assert_eq!(outcome(&world), "2 to [2, 2]");
+
+    // The provider sees the request before it sees the uncordon.
+    world.declare("pv2", "cordoned");
+    for (seconds, edits) in [(1, 0), (60, 1)] {
+        let request = json!({"since": ago(seconds), "moves": {world.first_on("pv1"): "pv2"}});
+        world.annotate(POOL, REBALANCE, &request.to_string());
+        assert_eq!(notify(&mut world), edits, "after {seconds} s");
+    }
+}
+
+#[test]
 fn the_sources_own_machines_all_move() {
     let mut world = World::with_a_pool([0, 0]);
     (0..4).for_each(|_| world.grow(POOL, Stage::Joined));
+    assert_eq!(outcome(&world.clone().surveyed()), "4 to [2, 2]");
+    world.annotate(POOL, POOL_MAX_PER_HOST, "2");
     assert_eq!(outcome(&world.surveyed()), "4 to [2, 2]");
 }
 

@@ -61,13 +61,6 @@ fn newcomer(world: &World) -> String {
     format!("{}-1", world.on("pv1"))
 }
 
-fn destroy(world: &mut World, machine: &str) {
-    world.inventory.machines.remove(&key(machine));
-    let vm = world.inventory.proxmox_machines.remove(&key(machine)).unwrap();
-    world.inventory.nodes.remove(&ObjectKey::cluster_scoped(machine));
-    vm.vmid.map(|vmid| world.remove_guest(vmid));
-}
-
 /// Dates the replacement on `pv1`, and its Machine, this many minutes back.
 fn age_by(world: &mut World, minutes: u64) {
     world.deployment(&world.on("pv1")).replacements.entries[0].since = ago(minutes * 60);
@@ -404,7 +397,7 @@ fn the_room_that_an_old_machine_frees_is_kept_for_its_replacement() {
     assert_eq!(next(&world), "remove outdated pv1 #1");
     take_step(&mut world);
     assert_eq!(next(&world), "wait for drain");
-    destroy(&mut world, &old);
+    world.destroy(&old);
     assert_eq!(world.group("rival").headroom, 0);
     assert_eq!(next(&world), "refill current pv1");
 }
@@ -493,7 +486,7 @@ fn the_old_machine_goes_only_once_the_new_node_is_ready() {
                 "cluster-autoscaler has removed the old one",
                 |w| {
                     arrive(w, Running);
-                    destroy(w, &w.old_machine_on("pv1"));
+                    w.destroy(&w.old_machine_on("pv1"));
                     w.scale(&w.old_on("pv1"), 1);
                 },
                 "clear the record",
@@ -531,7 +524,7 @@ fn a_claim_whose_room_is_gone_is_given_up_in_the_end() {
     allow(&mut start, 0, 1);
     let old = start.old_machine_on("pv1");
     (0..2).for_each(|_| take_step(&mut start));
-    destroy(&mut start, &old);
+    start.destroy(&old);
     start.leave("pv1", gib(1));
     check(
         &start,
@@ -572,7 +565,7 @@ fn after_a_failure_the_old_machine_stays_and_tries_back_off() {
         let failed = newcomer(&world);
         world.fail(&failed);
         take_step(&mut world);
-        destroy(&mut world, &failed);
+        world.destroy(&failed);
         let group = world.on("pv1");
         world.deployment(&group).pending_removals = PendingRemovals::default();
         assert!(
@@ -616,7 +609,7 @@ fn cluster_autoscaler_may_remove_nothing_until_the_drain_ends() {
                 "it is gone",
                 |w| {
                     take_step(w);
-                    destroy(w, &w.old_machine_on("pv1"));
+                    w.destroy(&w.old_machine_on("pv1"));
                     take_step(w);
                 },
                 0,

@@ -5,7 +5,7 @@ use serde_json::json;
 use crate::{
     model::{
         observed::{
-            moves::{DRAINING, DrainNotice},
+            moves::{DRAINING, DrainNotice, REBALANCE},
             objects::MachineDeployment,
         },
         plan::{
@@ -22,11 +22,20 @@ impl Writer {
     pub(super) async fn annotate(&self, group: &MachineDeployment, edit: &Edit) -> Result<(), ApiError> {
         let written = match edit {
             Edit::Notify { notice, .. } => self.api.annotate(group, DRAINING, Some(json!(notice).to_string())),
+            Edit::Request(request) => self.api.annotate(group, REBALANCE, Some(json!(request).to_string())),
             Edit::Remove(key) => self.api.annotate(group, key, None),
         };
         self.cache.remember(live::as_deployment(written.await?)?);
-        if let Edit::Notify { notice, is_news: true } = edit {
-            self.tell_of_drain(group, notice);
+        match edit {
+            Edit::Notify { notice, is_news: true } => self.tell_of_drain(group, notice),
+            Edit::Request(request) => {
+                for (name, host) in request.names.values().zip(request.moves.values()) {
+                    let message = format!("Machine {name} is to go to {host}, to keep within pool-max-skew");
+                    let pool = group.meta.name().to_owned();
+                    self.tell(pool, Action::Move, Outcome::Applied, "skew", message);
+                }
+            }
+            Edit::Notify { .. } | Edit::Remove(_) => {}
         }
         Ok(())
     }

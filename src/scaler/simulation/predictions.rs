@@ -206,7 +206,7 @@ impl History {
     fn rebalance(&self, world: World, mut sizes: BTreeMap<HostName, u32>) -> BTreeMap<HostName, u32> {
         let snapshot = Snapshot::build(world);
         let mut truth = self.truth.lock().unwrap();
-        let plan = rebalance::plan(&snapshot, snapshot.pool(SOURCE).unwrap());
+        let plan = rebalance::plan(&snapshot, snapshot.pool(SOURCE).unwrap()).map(|(plan, _)| plan);
         truth.trace(format_args!("PREDICTED {plan:?}"));
         let Ok(plan) = plan else { return sizes };
         truth.judge.saw(if plan.moves.is_empty() {

@@ -156,7 +156,7 @@ fn is_for_a_machine_of(group: &NodeGroup, entry: &Replacement) -> bool {
     group.members.iter().any(|member| member.machine.meta.uid == entry.old)
 }
 
-/// The groups that its replacement may go to, the best first. Never none.
+/// The groups that its replacement may go to: its own host's first, and then from the emptiest host up. Never none.
 fn places<'a>(
     world: &World,
     campaign: &Campaign<'a>,
@@ -183,10 +183,11 @@ fn places<'a>(
     let is_home = |group: &NodeGroup| candidate.home.is_some_and(|home| home.id == group.id);
     let allowed = &candidate.to;
     let mut places = allowed.clone();
+    let host = candidate.member.host(&world.pve);
     places.retain(|group| {
-        is_home(group) || (unavailable(world, campaign, group).is_none() && !group.is_at_its_maximum())
+        is_home(group) || (unavailable(world, campaign, group).is_none() && !group.is_at_its_maximum_for(host))
     });
-    places.sort_by_key(|group| (!is_home(group), Reverse(group.room_for_surge())));
+    places.sort_by_key(|group| (!is_home(group), group.peers, Reverse(group.room_for_surge())));
     if places.is_empty() {
         let name = candidate.member.name();
         let at_maximum = Waiting::new(

@@ -193,6 +193,7 @@ pub fn spend(snapshot: &mut Snapshot, to: &GroupId, host: &HostName, taken: &Can
                 limit.nodes = limit.nodes.map(|nodes| nodes.saturating_sub(1));
             }
         }
+        group.peers = group.peers.saturating_add(u32::from(group.id == *to));
     }
 }
 

@@ -179,7 +179,7 @@ fn a_record_that_names_no_newcomer_is_finished_once() {
     assert_eq!(next(&world), "remove outdated pv1 #1");
     take_step(&mut world);
     assert_eq!(next(&world), "wait for drain");
-    destroy(&mut world, &old);
+    world.destroy(&old);
     assert_eq!(next(&world), "clear the record");
     assert_eq!(world.group(&group).deployment.replicas, 2);
 }
