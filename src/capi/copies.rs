@@ -14,8 +14,8 @@ use crate::model::{
         annotations::{IGNORE_LIMITS, MAX_SIZE, MIN_SIZE},
         objects::{CLUSTER_LABEL, DEPLOYMENT_LABEL},
         pool::{
-            BOOTSTRAP_SYNCED, Extent, HOST_LABEL, MACHINE_LABELS, MADE_AS, POOL_LABEL, REVISION_LABEL, SYNCED,
-            labels_to_withhold,
+            BOOTSTRAP_SYNCED, Extent, HOST_LABEL, MACHINE_LABELS, MADE_AS, POOL_LABEL, PVE_TEMPLATE, REVISION_LABEL,
+            SYNCED, labels_to_withhold,
         },
     },
     resolve::pools::drafts::Draft,
@@ -183,6 +183,21 @@ pub fn pin(template: &mut Value, host: &str, pve_template: Option<&TemplateId>) 
     }
 }
 
+/// The same for a ProxmoxMachineTemplate and each copy that [`pin`] makes of it.
+pub fn unpinned_digest(template: &Value) -> Digest {
+    let mut spec = template["spec"].clone();
+    let pinned = [
+        "templateSelector",
+        "target",
+        "sourceNode",
+        "templateID",
+        "allowedNodes",
+        "node",
+    ];
+    remove(object_at(&mut spec, &["template", "spec"]), &pinned);
+    digest(&spec)
+}
+
 /// Whether we made this very object.
 pub fn is_ours(object: &Value) -> bool {
     let metadata = &object["metadata"];
@@ -288,20 +303,23 @@ impl Originals {
         let mut copy = self.renamed(&self.deployment, draft);
         json_patch::merge(&mut copy, &json!({"spec": spec}));
         shield(&mut copy, &self.deployment);
-        self.note_synced(&mut copy);
+        self.note_synced(&mut copy, draft);
         copy
     }
 
     /// For a group whose bootstrap template has been brought in step too.
-    pub fn in_step(&self, group: &Value) -> Value {
+    pub fn in_step(&self, group: &Value, draft: &Draft) -> Value {
         let mut synced = passed_on(&self.deployment, group, Extent::All);
-        self.note_synced(&mut synced);
+        self.note_synced(&mut synced, draft);
         synced
     }
 
-    fn note_synced(&self, group: &mut Value) {
+    fn note_synced(&self, group: &mut Value, draft: &Draft) {
         let annotations = object_at(group, &["metadata", "annotations"]);
         annotations[SYNCED] = json!(settings_digest(&self.deployment));
+        if let Some(original) = &draft.original {
+            annotations[PVE_TEMPLATE] = json!(original).to_string().into();
+        }
         if let Some(template) = &self.bootstrap_template {
             annotations[BOOTSTRAP_SYNCED] = json!(digest(&template["spec"]));
         }

@@ -150,6 +150,7 @@ fn machine_template(template: Fields<'_>) -> ProxmoxMachineTemplate {
         meta: ObjectMeta::default(),
         spec: (provider(template).spec)(template.at("spec.template.spec"), template.at("spec.template.metadata")),
         digest: copies::digest(template.at("spec").value()),
+        unpinned_digest: copies::unpinned_digest(template.value()),
         made_for: made_for(template),
     }
 }

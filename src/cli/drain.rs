@@ -19,7 +19,7 @@ use crate::{
         plan::evacuation::{Departure, evacuate},
         resolve::residents::residents,
         snapshot::Snapshot,
-        views::drain::{Occupancy, Progress, quorum_warning},
+        views::drain::{Occupancy, Progress, dependents, quorum_warning},
     },
 };
 
@@ -35,8 +35,13 @@ pub async fn run(settings: Settings, host: &str, force: bool, progress: Progress
 
     let (evacuation, _) = evacuate(&world, &host, Departure::Drain);
     describe(&host, &evacuation).iter().try_for_each(|line| say(line))?;
-    if let Some(warning) = quorum_warning(&world, &host).filter(|_| progress.dry_run || progress.no_wait) {
-        note(&format!("warning: {warning}"));
+    if progress.dry_run || progress.no_wait {
+        for warning in dependents(&world, &host)
+            .into_iter()
+            .chain(quorum_warning(&world, &host))
+        {
+            note(&format!("warning: {warning}"));
+        }
     }
     if progress.dry_run {
         return Ok(exit_code(evacuation.fits()));
@@ -129,13 +134,16 @@ async fn conclude(session: &Session, host: &HostName) -> anyhow::Result<bool> {
     let snapshot = session.cache.publish();
     let occupancy = Occupancy::of(&snapshot, host);
     let stays = occupancy.what_stays();
-    if stays.is_empty() {
+    let dependents = dependents(&snapshot.world, host);
+    if stays.is_empty() && !dependents.is_empty() {
+        say(&format!("{host} is empty."))?;
+    } else if stays.is_empty() {
         say(&format!("{host} is empty, and safe to reboot."))?;
     } else {
         say(&format!("Still on {host}:"))?;
         stays.iter().try_for_each(|line| say(&format!("  {line}")))?;
     }
-    if let Some(warning) = quorum_warning(&snapshot.world, host) {
+    for warning in dependents.into_iter().chain(quorum_warning(&snapshot.world, host)) {
         note(&format!("warning: {warning}"));
     }
     Ok(occupancy.is_drained())

@@ -69,7 +69,7 @@ pub async fn run(mut settings: Settings, from: &str, capacity_annotations: bool)
     let mut drafts = Vec::new();
     let template = probed.world.inventory.proxmox_machine_template(&model.deployment);
     let template = template.context("the cluster changed while it was being read; try again")?;
-    for pool_host in for_hosts(&model.deployment, template, &probed.world) {
+    for pool_host in for_hosts(&model.deployment, template, &[], &probed.world) {
         let host = &pool_host.name;
         let name = name_for(stem, host);
         let existing = probed
@@ -86,6 +86,10 @@ pub async fn run(mut settings: Settings, from: &str, capacity_annotations: bool)
             output::note(&format!("# {host} is left out, as the name {name} is taken."));
         } else if matches!(pool_host.template, HostTemplate::Several(_)) {
             output::note(&format!("# {host} is left out, as several of its templates match."));
+        } else if let HostTemplate::NoDevice(mapping) = &pool_host.template {
+            output::note(&format!(
+                "# {host} is left out, as the PCI mapping {mapping} has no device there."
+            ));
         } else {
             let template = template_for(&probed.world, &pool_host, &mut free_vmids)?;
             drafts.push(source.pinned(&name, host, template));
@@ -209,7 +213,8 @@ fn template_for(
         HostTemplate::Found(id) => return Ok(id.clone()),
         HostTemplate::Uncopied(original, name) => (original, name),
         HostTemplate::NoOriginal(wanted) => bail!("PVE lacks {wanted}; run `pve-autoscaler doctor`"),
-        HostTemplate::Several(_) | HostTemplate::Unknown => {
+        HostTemplate::OutOfReach(lost, _) => bail!("the template is on {lost}, which is down; try again when it is up"),
+        HostTemplate::Several(_) | HostTemplate::NoDevice(_) | HostTemplate::Unknown => {
             bail!("cannot tell which template {host} would clone; run `pve-autoscaler doctor`")
         }
     };

@@ -6,12 +6,16 @@ use super::output::{note, say};
 use crate::{
     app::{Session, Settings},
     model::{
-        base::ids::HostName,
+        base::{
+            ids::HostName,
+            units::{count, counted},
+        },
         observed::{
             host_states::{HOSTS_CONFIG_MAP, HostState},
             neighbours::NeighbourSight,
             world::World,
         },
+        resolve::guests::host_of,
     },
 };
 
@@ -51,6 +55,14 @@ pub fn known_host(world: &World, name: &str) -> anyhow::Result<HostName> {
         );
     };
     if !resources.hosts.contains_key(name) {
+        let machines = world.inventory.proxmox_machines.values();
+        let stranded = machines.filter(|machine| host_of(machine, &world.pve).is_some_and(|host| **host == *name));
+        if let stranded @ 1.. = count(stranded) {
+            bail!(
+                "{name} has left the PVE cluster with {}; `pve-autoscaler doctor` prints the steps that clear a cluster's",
+                counted(stranded, "Machine")
+            );
+        }
         let known = Vec::from_iter(resources.hosts.keys().map(|host| &**host));
         bail!("PVE has no host {name}; the hosts are: {}", known.join(", "));
     }

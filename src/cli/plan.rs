@@ -22,7 +22,7 @@ use crate::{
             fitting::{MOST_COUNTED, VmSize},
         },
         resolve::residents::clusters_here,
-        views::planning::{Answer, Question, Room},
+        views::planning::{Answer, Question, Room, Share},
     },
 };
 
@@ -72,8 +72,21 @@ fn lines(question: &Question, answer: &Answer, style: Style) -> Vec<String> {
     for loss in &answer.losses {
         let tone = if loss.fits { Tone::Good } else { Tone::Bad };
         lines.extend([String::new(), style.paint(tone, &format!("If {} is lost:", loss.host))]);
-        let warning = loss.quorum_warning.iter().map(|warning| format!("But {warning}."));
-        let details = describe(&loss.host, &loss.evacuation).into_iter().chain(warning);
+        let shares = loss.shares.iter().map(
+            |Share {
+                 cluster,
+                 pool,
+                 workers,
+                 of,
+             }| {
+                let percent = u64::from(*workers) * 100 / u64::from(*of);
+                format!("It takes {workers} of {of} ({percent}%) from pool {pool} in cluster {cluster}.")
+            },
+        );
+        let warnings = loss.template_warnings.iter().chain(&loss.quorum_warning);
+        let details = shares
+            .chain(describe(&loss.host, &loss.evacuation))
+            .chain(warnings.map(|warning| format!("But {warning}.")));
         lines.extend(details.map(|line| format!("  {}", plain(&line))));
     }
     lines

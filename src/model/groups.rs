@@ -7,6 +7,7 @@ pub mod holds;
 pub mod instance_id;
 pub mod instances;
 pub mod look_alikes;
+mod lost_hosts;
 pub mod machine_problems;
 pub mod member;
 pub mod newcomers;

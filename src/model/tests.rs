@@ -24,6 +24,7 @@ mod keeping;
 #[cfg(feature = "lab")]
 mod layouts;
 mod ledger;
+mod lost_hosts;
 mod moves;
 mod names;
 mod neighbours;

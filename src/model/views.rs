@@ -1,5 +1,6 @@
 //! A snapshot as people and the price expander see it.
 
+pub mod dependence;
 pub mod drain;
 pub mod host;
 pub mod overcommit;

@@ -10,7 +10,7 @@ use crate::model::{
     plan::replacement::WaitReason,
     views::{
         host::HostReport,
-        pool::PoolReport,
+        pool::{PoolReport, Standing},
         report::{GroupReport, KeptReport, ProblemReport, Report},
     },
 };
@@ -181,6 +181,12 @@ fn of_pools(registry: &Registry, pools: &[PoolReport]) -> prometheus::Result<()>
         "A pool's hosts by whether they have their group.",
         &["pool", "state"],
     )?;
+    let on_host = gauge(
+        registry,
+        "pool_host_machines",
+        "A pool's Machines by the host that they run on.",
+        &["pool", "host"],
+    )?;
     let outdated = gauge(
         registry,
         "pool_outdated_machines",
@@ -208,7 +214,17 @@ fn of_pools(registry: &Registry, pools: &[PoolReport]) -> prometheus::Result<()>
             set(&machines, [&pool.name, version], *value);
         }
         let planned = count(pool.hosts.iter().filter(|host| host.planned));
-        set(&hosts, [&pool.name, "used"], count(pool.hosts.iter()) - planned);
+        let used = count(
+            pool.hosts
+                .iter()
+                .filter(|host| host.standing == Standing::Used && !host.planned),
+        );
+        let lost = count(pool.hosts.iter().filter(|host| host.standing.is_lost()));
+        set(&hosts, [&pool.name, "used"], used);
+        set(&hosts, [&pool.name, "lost"], lost);
+        for host in &pool.hosts {
+            set(&on_host, [&pool.name, &host.name], host.machines);
+        }
         set(&hosts, [&pool.name, "planned"], planned);
         set(&hosts, [&pool.name, "left_out"], count(pool.left_out.iter()));
         let upgrade = pool.upgrade.as_ref();

@@ -86,7 +86,7 @@ fn pool_section(pool: &PoolReport) -> Markup {
                 tr {
                     td.name { (host.name) }
                     td.tight { (host.machines) }
-                    td.tight { (host.headroom) @if let Some(limit) = host.binding_limit { span.dim { " by " (limit) } } }
+                    td.tight.bad[host.standing.is_lost()] { (host.room()) }
                     td.wide { (host.group) @if host.planned { span.dim { " (to be made)" } } }
                 }
             }

@@ -233,7 +233,7 @@ impl Api {
             return Ok(GroupWrite::Made);
         };
         has_changed |= deployments
-            .update(&draft.name, &group, &originals.in_step(&group))
+            .update(&draft.name, &group, &originals.in_step(&group, draft))
             .await?;
         Ok(if has_changed {
             GroupWrite::Updated

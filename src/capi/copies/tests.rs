@@ -10,6 +10,7 @@ fn draft() -> Draft {
             host: "pv2".into(),
             vmid: 102,
         }),
+        original: None,
     }
 }
 
@@ -130,7 +131,7 @@ fn the_labels_that_the_source_selects_by_are_kept_for_the_machines_and_out_of_th
     assert_eq!(released, copy);
 
     originals.deployment["spec"]["selector"]["matchLabels"][DEPLOYMENT_LABEL] = "workers".into();
-    let copy = originals.in_step(&copy);
+    let copy = originals.in_step(&copy, &draft());
     assert_eq!(copy["spec"]["template"]["metadata"]["labels"][OWNED], "");
     assert_eq!(withheld_labels(&copy), Labels::new());
 }
@@ -165,7 +166,7 @@ fn what_changes_in_place_is_passed_on_and_nothing_else() {
     let mut originals = originals();
     let mut group = originals.deployment_for(&draft());
     group["spec"]["replicas"] = 3.into();
-    assert_eq!(merge_patch(&group, &originals.in_step(&group)), None);
+    assert_eq!(merge_patch(&group, &originals.in_step(&group, &draft())), None);
 
     let machine = json!({"version": "v1.35.0", "deletion": {"nodeDrainTimeoutSeconds": 5}});
     let edit = json!({"metadata": {"labels": {"team": null}}, "spec": {"replicas": 0, "template": {"spec": machine}}});
@@ -174,7 +175,7 @@ fn what_changes_in_place_is_passed_on_and_nothing_else() {
         "metadata": {"labels": {"team": null}, "annotations": {SYNCED: settings_digest(&originals.deployment)}},
         "spec": {"template": {"spec": {"deletion": {"nodeDrainTimeoutSeconds": 5}}}},
     });
-    let synced = originals.in_step(&group);
+    let synced = originals.in_step(&group, &draft());
     assert_eq!(merge_patch(&group, &synced), Some(expected));
     assert_eq!(settings_digest(&synced), settings_digest(&originals.deployment));
 }

@@ -5,11 +5,15 @@ use crate::model::{
     groups::advice::{proposed_sizes, to_annotate},
     observed::{annotations::MAX_SIZE, pool::POOL_HOSTS},
     snapshot::Snapshot,
-    views::report::Report,
+    views::{dependence, report::Report},
 };
 
 pub fn check(findings: &mut Findings, snapshot: &Snapshot, report: &Report) {
     suggest_a_pool(findings, snapshot);
+    for dependence in dependence::of_all(snapshot) {
+        let fix = dependence.fix(&snapshot.world);
+        findings.add(Level::Warning, "template-host", dependence.to_string(), fix);
+    }
     for pool in &report.pools {
         let name = &pool.name;
         findings.ok("pool", format!("{name}: {}", pool.summary()));

@@ -36,21 +36,18 @@ pub fn pools(report: &Report, style: Style) -> Vec<String> {
             lines.push(format!("  {}", style.paint(Tone::Warn, &moves.summary())));
         }
         let hosts = pool.hosts.iter().map(|host| {
-            let limit = host
-                .binding_limit
-                .map(|limit| format!(", by {limit}"))
-                .unwrap_or_default();
             let planned = if host.planned { " (to be made)" } else { "" };
             vec![
                 host.name.to_string(),
                 format!("has {}", host.machines),
-                format!("room for {}{limit}", host.headroom),
+                host.room(),
                 format!("{}{planned}", host.group),
             ]
         });
         let left_out = pool
             .left_out
             .iter()
+            .filter(|left_out| pool.hosts.iter().all(|host| host.name != left_out.host))
             .map(|left_out| vec![left_out.host.to_string(), "left out".to_owned()]);
         lines.extend(
             columns(hosts.chain(left_out))

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use super::{
     holds::{self, Hold, HoldReason},
     instances::InstanceList,
-    machine_problems,
+    lost_hosts, machine_problems,
     member::Member,
     newcomers::Newcomers,
     node_template::{NodeTemplate, Samples, is_extended_resource},
@@ -193,6 +193,8 @@ impl NodeGroup {
         let sets = owners.sets_of(deployment);
         let mut problems = problems::of_group(world, deployment, &settings, &members, &own_holds);
         problems.extend(machine_problems::of_group(world, owners, deployment, &members));
+
+        problems.extend(lost_hosts::of_group(world, deployment, &members, &own_holds));
 
         Self {
             id: GroupId::new(namespace, deployment.meta.name()),

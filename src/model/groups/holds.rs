@@ -232,7 +232,7 @@ pub fn of_group(world: &World, owners: &Owners<'_>, deployment: &MachineDeployme
 /// Cluster API prefers a Machine with no healthy Node whenever `replicas` falls, and would then wait for that host.
 fn vm_out_of_reach(member: &Member) -> Option<Hold> {
     let objection = member.objection.as_ref().filter(|_| !member.is_deleting())?;
-    (objection.reason == KeepReason::HostOffline)
+    matches!(objection.reason, KeepReason::HostOffline | KeepReason::HostGone)
         .then(|| Hold::new(HoldReason::HostOffline, &objection.message, &objection.fix))
 }
 

@@ -100,6 +100,9 @@ pub fn terms<'a>(
         let on_its_host = member.host.as_ref().map(|host| spread.on(host)).unwrap_or_default();
         let checks = match settings.filter(|_| member.role == Role::Current) {
             Some(settings) => size_checks(&pool.name, settings, total, on_its_host),
+            None if member.role == Role::Source && !is_getting_its_groups => {
+                vec![without_any_group(pool, world).unwrap_or_else(|| (LimitName::PoolSize, closed(pool, member.role)))]
+            }
             None => vec![(LimitName::PoolSize, closed(pool, member.role))],
         };
         let terms = Terms {
@@ -158,6 +161,20 @@ fn size_checks(pool: &str, settings: &PoolSettings, total: u32, on_its_host: OnH
         ));
     }
     checks
+}
+
+/// With no host group that could grow, the source has to say why the pool does not.
+fn without_any_group(pool: &Pool, world: &World) -> Option<(LimitName, Check)> {
+    let active = pool.active().filter(|_| !pool.has_a_current_group())?;
+    let left_out = problems::left_out(active, world);
+    let why = left_out.first().map(|(_, problem)| format!(": {}", problem.message));
+    let detail = format!(
+        "pool {} has no group of its revision on any host{}",
+        pool.name,
+        why.unwrap_or_default()
+    );
+    let fix = "`pve-autoscaler status` has the fix for each host.";
+    Some((LimitName::Template, Check::block(detail, fix)))
 }
 
 fn closed(pool: &Pool, role: Role) -> Check {

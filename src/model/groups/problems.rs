@@ -44,6 +44,7 @@ pub enum ProblemCode {
     BootstrapHidden,
     BootstrapUnreadable,
     ForeignMark,
+    HostGone,
     HostGroupEdited,
     HostStateUnreadable,
     KeepingFailed,
@@ -105,6 +106,7 @@ impl ProblemCode {
             | Self::AutoscalerMayHalt
             | Self::ProviderError
             | Self::BootstrapUnreadable
+            | Self::HostGone
             | Self::HostGroupEdited
             | Self::HostStateUnreadable
             | Self::NeighboursHidden

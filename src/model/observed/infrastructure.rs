@@ -63,6 +63,8 @@ pub struct ProxmoxMachineTemplate {
     pub spec: ProxmoxMachineSpec,
     /// Of its whole spec, with the fields that we do not read.
     pub digest: Digest,
+    /// The same without the fields that say where its VMs are cloned from and to, in which a copy differs.
+    pub unpinned_digest: Digest,
     pub made_for: Option<MadeFor>,
 }
 

@@ -1,6 +1,7 @@
 //! The annotations and labels that make a pool. Released formats: they must go on being read.
 
 use regex_lite::Regex;
+use serde::{Deserialize, Serialize};
 
 use super::{
     annotations::{GroupSettings, MAX_SIZE, parse_size},
@@ -31,6 +32,9 @@ pub const MADE_AS: &str = "pve-autoscaler/made-as";
 
 /// On a host group, as a JSON object: the labels that its Machines get from us, and not from its template.
 pub const MACHINE_LABELS: &str = "pve-autoscaler/machine-labels";
+
+/// On a host group: a [`KnownTemplate`] as JSON.
+pub const PVE_TEMPLATE: &str = "pve-autoscaler/pve-template";
 
 /// The source's name becomes a label's value.
 const LONGEST_SOURCE_NAME: usize = 63;
@@ -183,6 +187,22 @@ impl PoolSettings {
 
     pub fn wants(&self, host: &str) -> bool {
         self.patterns.iter().any(|pattern| pattern.matches(host))
+    }
+}
+
+/// The PVE template that a pool's source means. Its copies are known by its name, which PVE forgets while its host is
+/// down.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct KnownTemplate {
+    /// How the source names it: `HOST/VMID`, or its selector's tags.
+    pub source: String,
+    pub host: HostName,
+    pub name: String,
+}
+
+impl MachineDeployment {
+    pub fn known_template(&self) -> Option<KnownTemplate> {
+        serde_json::from_str(self.annotations.get(PVE_TEMPLATE)?).ok()
     }
 }
 

@@ -54,7 +54,12 @@ pub struct Stranded {
 
 /// Replaces a host's workers one at a time, as the providers would. Returns the world after that, too.
 pub fn evacuate(world: &World, host: &HostName, departure: Departure) -> (Evacuation, World) {
-    rehearse(world, host, departure, BTreeMap::new())
+    let before = match departure {
+        Departure::Drain => what_if::draining(world, host),
+        // A host that cloned its template gets a group for its own copy.
+        Departure::Loss => what_if::with_planned_groups(&what_if::losing(world, host)),
+    };
+    rehearse(&before, host, departure, BTreeMap::new())
 }
 
 /// What the loss of each host would come to, each as if it were the only one.
@@ -68,26 +73,29 @@ pub fn lose_each_host(world: &World) -> impl Iterator<Item = (&HostName, Evacuat
             let is_there = group.pve_template.as_ref().is_some_and(|id| id.host == *host);
             is_there && !group.hosts.contains(host)
         };
+        if intact
+            .values()
+            .flat_map(|snapshot| &snapshot.groups)
+            .any(clones_from_it)
+        {
+            return (host, evacuate(world, host, Departure::Loss).0);
+        }
         let mut snapshots = intact.clone();
-        snapshots.retain(|_, snapshot| !snapshot.groups.iter().any(clones_from_it));
         for snapshot in snapshots.values_mut() {
             snapshot.world = what_if::losing(&snapshot.world, host);
         }
-        (host, rehearse(world, host, Departure::Loss, snapshots).0)
+        let before = what_if::losing(world, host);
+        (host, rehearse(&before, host, Departure::Loss, snapshots).0)
     })
 }
 
-/// `snapshots` are those that are at hand already, by cluster.
+/// In `before` the host is draining or lost. `snapshots` are those that are at hand already, by cluster.
 fn rehearse(
-    world: &World,
+    before: &World,
     host: &HostName,
     departure: Departure,
     snapshots: BTreeMap<ObjectKey, Snapshot>,
 ) -> (Evacuation, World) {
-    let before = match departure {
-        Departure::Drain => what_if::draining(world, host),
-        Departure::Loss => what_if::losing(world, host),
-    };
     let mut rehearsal = Rehearsal {
         world: without_surges(before.clone()),
         snapshots,
@@ -95,14 +103,14 @@ fn rehearse(
     };
     let mut evacuation = Evacuation::default();
     let ours = link_machines(&before.inventory, &before.policy.cluster);
-    for worker in queue(&before, &ours, host) {
+    for worker in queue(before, &ours, host) {
         // The workers of a host that was draining already go on draining.
         let departure = if worker.host == host {
             departure
         } else {
             Departure::Drain
         };
-        let outcome = if has_its_replacement(worker.machine, &before) {
+        let outcome = if has_its_replacement(worker.machine, before) {
             rehearsal
                 .why_it_stays(worker.machine)
                 .filter(|_| departure == Departure::Drain)

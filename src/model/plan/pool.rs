@@ -27,7 +27,10 @@ use crate::model::{
     },
     resolve::{
         adoption,
-        pools::{ActivePool, Pool, PoolState, Role, drafts::Draft},
+        pools::{
+            ActivePool, Pool, PoolState, Role,
+            drafts::{Draft, PoolHost},
+        },
     },
     snapshot::Snapshot,
 };
@@ -188,9 +191,10 @@ fn needs_writing(draft: &Draft, pool: &Pool, active: &ActivePool, world: &World)
     };
     let has_changes = is_behind(SYNCED, active.source.settings_digest.as_ref())
         || is_behind(BOOTSTRAP_SYNCED, bootstrap_digest(active, world));
+    let lacks_the_name = draft.original.is_some() && draft.original != group.known_template();
     let lacks_a_template =
         inventory.proxmox_machine_template(group).is_none() || inventory.lacks_bootstrap_template(group);
-    is_current && !group.meta.deleting && !group.paused && (has_changes || lacks_a_template)
+    is_current && !group.meta.deleting && !group.paused && (has_changes || lacks_the_name || lacks_a_template)
 }
 
 fn passing_on(group: &NodeGroup, active: &ActivePool) -> Option<Upkeep> {
@@ -214,7 +218,15 @@ fn is_spent(group: &NodeGroup, pool: &Pool, world: &World) -> bool {
     let deployment = &group.deployment;
     let Some(membership) = &group.pool else { return false };
     let is_over = match (membership.role, pool.active()) {
-        (Role::Outdated | Role::Superseded, _) | (Role::Departed, None) => true,
+        // Until its successor exists, it is what remembers the template's name, and what a revert would go back to.
+        (Role::Outdated, Some(active)) => {
+            let mut hosts = active.hosts.iter();
+            let its_host = hosts.find(|host| Some(&host.name) == membership.host.as_ref());
+            let has_a_successor =
+                |host: &PoolHost| host.draft.as_ref().is_some_and(|draft| draft.existing(world).is_some());
+            world.pve.resources.get().is_some() && its_host.is_none_or(has_a_successor)
+        }
+        (Role::Superseded, _) | (Role::Departed, None) => true,
         // A pattern that matches nothing may be a typing mistake for this very host.
         (Role::Departed, Some(active)) => {
             let has_left_the_cluster = membership.host.as_ref().is_some_and(|host| world.pve.has_left(host));
@@ -236,10 +248,11 @@ fn is_spent(group: &NodeGroup, pool: &Pool, world: &World) -> bool {
     is_over && is_empty && !is_left_alone
 }
 
-/// The Machines of earlier revisions.
+/// The Machines of earlier revisions. Those of a host that has left PVE can never be replaced, and hold nothing up.
 pub fn outdated<'a>(snapshot: &'a Snapshot, pool: &'a Pool) -> impl Iterator<Item = (&'a NodeGroup, &'a Member)> {
     let groups = snapshot.groups_of(pool).filter(|group| has_role(group, Role::Outdated));
-    groups.flat_map(|group| group.staying().map(move |member| (group, member)))
+    let machines = groups.flat_map(|group| group.staying().map(move |member| (group, member)));
+    machines.filter(|(_, member)| member.former_host(&snapshot.world.pve).is_none())
 }
 
 pub fn has_role(group: &NodeGroup, role: Role) -> bool {

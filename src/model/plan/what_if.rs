@@ -17,7 +17,10 @@ use crate::model::{
         pool::{HOST_LABEL, MADE_AS, MadeFor, POOL_HOSTS, POOL_LABEL, REVISION_LABEL},
         world::World,
     },
-    resolve::pools::{Pool, drafts::Draft},
+    resolve::{
+        pools::{Pool, drafts::Draft, gather},
+        residents::clusters_here,
+    },
 };
 
 pub fn with_deployment(
@@ -30,6 +33,16 @@ pub fn with_deployment(
     let mut world = world.clone();
     world.put(Object::MachineDeployment(Arc::new(edited)));
     world
+}
+
+/// With every host group that any cluster's provider would make.
+pub fn with_planned_groups(world: &World) -> World {
+    let mut planned = world.clone();
+    for cluster in clusters_here(world) {
+        let seen = as_cluster(world, cluster);
+        add_planned_groups(&mut planned, &gather(&seen, |_| true), &seen);
+    }
+    planned
 }
 
 /// Adds the host groups that these pools lack. `seen` is the world as their cluster sees it. Returns whether any did.
@@ -47,13 +60,10 @@ pub fn add_planned_groups(world: &mut World, pools: &[Pool], seen: &World) -> bo
 
 /// Adds a host group as it will be once we and Cluster API have made it.
 fn add_host_group(world: &mut World, source: &MachineDeployment, draft: &Draft) {
-    let Some(mut spec) = world
-        .inventory
-        .proxmox_machine_template(source)
-        .map(|template| template.spec.clone())
-    else {
+    let Some(original) = world.inventory.proxmox_machine_template(source).cloned() else {
         return;
     };
+    let mut spec = original.spec.clone();
     let key = source.meta.key.sibling(&draft.name);
     let meta = ObjectMeta {
         key: key.clone(),
@@ -72,7 +82,7 @@ fn add_host_group(world: &mut World, source: &MachineDeployment, draft: &Draft) 
         meta: meta.clone(),
         spec,
         made_for,
-        ..ProxmoxMachineTemplate::default()
+        ..ProxmoxMachineTemplate::clone(&original)
     };
     world.put(Object::ProxmoxMachineTemplate(Arc::new(template)));
 

@@ -10,7 +10,7 @@ use crate::model::{
     observed::{
         notes::Duty,
         objects::{MachineDeployment, ObjectRef},
-        pool::{PoolSettings, PoolTie, SYNCED},
+        pool::{KnownTemplate, PoolSettings, PoolTie, SYNCED},
         world::World,
     },
 };
@@ -44,6 +44,7 @@ pub struct ActivePool {
     pub source: Arc<MachineDeployment>,
     pub settings: PoolSettings,
     pub revision: Digest,
+    pub original: Option<KnownTemplate>,
     /// The PVE cluster's hosts that `pool-hosts` matches.
     pub hosts: Vec<PoolHost>,
 }
@@ -115,7 +116,7 @@ impl Pool {
                     former_source: of_that_name.filter(is_usable).cloned(),
                 }
             }
-            Some(source) => match ActivePool::resolve(source, world) {
+            Some(source) => match ActivePool::resolve(source, deployments, world) {
                 Ok(active) => PoolState::Active(active),
                 Err(why) => PoolState::Faulty {
                     source: Arc::clone(source),
@@ -191,13 +192,21 @@ impl Pool {
         let can_be_copied = !source.paused && !world.inventory.lacks_bootstrap_template(source);
         can_be_copied && !is_refused && drafts.any(|draft| draft.existing(world).is_none() && !draft.is_taken(world))
     }
+    pub fn has_a_current_group(&self) -> bool {
+        self.members.iter().any(|member| member.role == Role::Current)
+    }
+
     pub fn has_host_groups(&self) -> bool {
         self.members.iter().any(|member| member.host.is_some())
     }
 }
 
 impl ActivePool {
-    fn resolve(source: &Arc<MachineDeployment>, world: &World) -> Result<Self, String> {
+    fn resolve(
+        source: &Arc<MachineDeployment>,
+        members: &[&Arc<MachineDeployment>],
+        world: &World,
+    ) -> Result<Self, String> {
         if let Some(why) = source.meta.why_unreadable() {
             return Err(why);
         }
@@ -207,12 +216,14 @@ impl ActivePool {
         if let Some(why) = template.meta.why_unreadable() {
             return Err(why);
         }
-        let mut hosts = drafts::for_hosts(source, template, world);
+        let original = drafts::original(template, members, world);
+        let mut hosts = drafts::for_hosts(source, template, members, world);
         hosts.retain(|host| settings.wants(&host.name));
         Ok(Self {
             revision: drafts::revision(source),
             source: source.clone(),
             settings,
+            original,
             hosts,
         })
     }

@@ -39,6 +39,12 @@ pub fn of(groups: &[NodeGroup], pools: &[Pool], ledger: &Ledger, world: &World) 
             targets.hosts.insert(draft.host.clone());
             targets.templates.extend(draft.template.clone());
         }
+        // Any of these may have to stand in for the original.
+        let copies = active
+            .original
+            .iter()
+            .flat_map(|original| host_templates::namesakes(original, &world.pve));
+        targets.templates.extend(copies);
     }
     targets.templates.extend(ledger.templates.iter().cloned());
 
@@ -51,6 +57,9 @@ pub fn of(groups: &[NodeGroup], pools: &[Pool], ledger: &Ledger, world: &World) 
     if world.policy.every_cluster {
         add_for_every_cluster(&mut targets, world);
     }
+    // A host that has left would show as one that is down, for as long as any group names it.
+    targets.hosts.retain(|host| !world.pve.has_left(host));
+    targets.device_hosts.retain(|host| !world.pve.has_left(host));
     targets
 }
 

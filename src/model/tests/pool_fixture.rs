@@ -52,6 +52,13 @@ impl World {
             self.add_group(name, &[&draft.host]);
             let group = self.deployment(name);
             group.annotations = labels(&[(MADE_AS, name)]);
+            let remembered = draft
+                .original
+                .as_ref()
+                .map(|original| serde_json::json!(original).to_string());
+            group
+                .annotations
+                .extend(remembered.map(|text| (PVE_TEMPLATE.to_owned(), text)));
             group.labels = labels(&[
                 (POOL_LABEL, POOL),
                 (HOST_LABEL, &draft.host),
@@ -60,6 +67,7 @@ impl World {
             group.machine_labels = group.labels.clone();
             group.template_spec.version = active.source.template_spec.version.clone();
             self.machine_set(name).template_spec.version = active.source.template_spec.version.clone();
+            self.spec(name).source = draft.template.clone().map_or(VmSource::Image, VmSource::Template);
             edit(&mut self.inventory.proxmox_machine_templates, &key(name)).made_for = Some(MadeFor {
                 cluster: key("lab1"),
                 pool: POOL.into(),

@@ -11,7 +11,7 @@ use crate::model::{
 };
 
 /// What would be written, in words.
-fn upkeep(world: &World) -> String {
+pub fn upkeep(world: &World) -> String {
     let snapshot = world.snapshot();
     let steps = snapshot.pools.iter().flat_map(|found| pool::upkeep(&snapshot, found));
     let words = steps.map(|step| match step {
@@ -25,12 +25,12 @@ fn upkeep(world: &World) -> String {
     Vec::from_iter(words).join(", ")
 }
 
-fn problems(world: &World) -> String {
+pub fn problems(world: &World) -> String {
     let snapshot = world.snapshot();
     Vec::from_iter(snapshot.problems().map(|(_, problem)| problem.code.to_string())).join(", ")
 }
 
-fn remove_template(world: &mut World, vmid: u32) {
+pub fn remove_template(world: &mut World, vmid: u32) {
     world.remove_guest(vmid);
     world.resources().templates.retain(|other| *other != vmid);
 }
@@ -402,6 +402,27 @@ fn a_template_under_a_new_vmid_gives_a_sibling_group() {
     assert_eq!(upkeep(&world), "write pv2 from 103");
     world.make_host_groups();
     assert_eq!([world.describe(&first), upkeep(&world)], ["superseded pv2", ""]);
+}
+
+#[test]
+fn a_new_api_version_alone_gives_no_new_group() {
+    fn read_anew(world: &mut World) -> &mut ProxmoxMachineTemplate {
+        let template = edit(&mut world.inventory.proxmox_machine_templates, &key(POOL));
+        template.digest = Digest::of("in v1alpha2");
+        template
+    }
+    check(
+        &World::with_a_pool([1, 1]),
+        upkeep,
+        &[
+            ("the copies read the same", |w| _ = read_anew(w), ""),
+            (
+                "they had lost a field",
+                |w| read_anew(w).unpinned_digest = Digest::of("with a zone"),
+                BOTH,
+            ),
+        ],
+    );
 }
 
 /// If these change, upgrading us replaces every Machine of every pool.

@@ -7,6 +7,7 @@ use std::{
 
 use jiff::Timestamp;
 
+use super::dependence;
 use crate::model::{
     base::{
         ids::HostName,
@@ -17,7 +18,7 @@ use crate::model::{
     plan::{evacuation::NOT_IN_A_GROUP, moves, replacement::Candidate, what_if},
     resolve::{
         guests::row_of,
-        residents::{Resident, residents},
+        residents::{Resident, clusters_here, residents},
     },
     snapshot::Snapshot,
 };
@@ -222,6 +223,14 @@ fn others(world: &World, host: &HostName, residents: &[Resident<'_>]) -> Vec<Str
         ));
     }
     others
+}
+
+/// What cannot grow, in any cluster, while the host is down.
+pub fn dependents(world: &World, host: &HostName) -> Vec<String> {
+    let snapshots = clusters_here(world).map(|cluster| Snapshot::build(what_if::as_cluster(world, cluster)));
+    let all = snapshots.flat_map(|snapshot| dependence::of_all(&snapshot));
+    let on_it = all.filter(|dependence| dependence.template.host == *host);
+    on_it.map(|dependence| dependence.to_string()).collect()
 }
 
 /// PVE does not tell us of a QDevice, nor of hosts with several votes.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::drain::quorum_warning;
+use super::{dependence, drain::quorum_warning};
 use crate::model::{
     base::{
         ids::{HostName, ObjectKey},
@@ -20,7 +20,7 @@ use crate::model::{
         what_if,
     },
     resolve::{
-        pools::{Role, gather},
+        pools::{Pool, Role},
         residents::clusters_here,
     },
     snapshot::Snapshot,
@@ -64,19 +64,54 @@ pub struct Loss {
     #[serde(flatten)]
     pub evacuation: Evacuation,
     pub quorum_warning: Option<String>,
+    /// Of each pool that has workers there.
+    pub shares: Vec<Share>,
+    /// What could not grow without the host's templates.
+    pub template_warnings: Vec<String>,
+}
+
+/// How much of a pool one host takes with it.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Share {
+    /// As `namespace/name`.
+    pub cluster: String,
+    pub pool: String,
+    pub workers: u32,
+    /// On all hosts.
+    pub of: u32,
 }
 
 impl Answer {
     /// With a host to do without, the room is what is left once its workers have been replaced.
     pub fn new(world: &World, question: &Question) -> Self {
-        let world = &with_planned_groups(world);
+        // Before the provider is installed, a pool has no host group yet.
+        let world = &what_if::with_planned_groups(world);
+        let of_cluster = |cluster| Snapshot::build(what_if::as_cluster(world, cluster));
+        let snapshots = Vec::from_iter(clusters_here(world).map(of_cluster));
+        let dependences = Vec::from_iter(snapshots.iter().flat_map(dependence::of_all));
+        let loss = |host: &HostName, evacuation: Evacuation| {
+            let on_it = dependences
+                .iter()
+                .filter(|dependence| dependence.template.host == *host);
+            Loss {
+                host: host.clone(),
+                fits: evacuation.fits(),
+                evacuation,
+                quorum_warning: quorum_warning(world, host),
+                shares: snapshots
+                    .iter()
+                    .flat_map(|snapshot| Share::of_all(snapshot, host))
+                    .collect(),
+                template_warnings: on_it.map(ToString::to_string).collect(),
+            }
+        };
         let (losses, after) = match &question.without_host {
             Some(host) => {
                 let (evacuation, after) = evacuate(world, host, Departure::Loss);
-                (vec![Loss::new(world, host, evacuation)], after)
+                (vec![loss(host, evacuation)], after)
             }
             None if question.size == VmSize::default() => {
-                let losses = lose_each_host(world).map(|(host, evacuation)| Loss::new(world, host, evacuation));
+                let losses = lose_each_host(world).map(|(host, evacuation)| loss(host, evacuation));
                 (losses.collect(), world.clone())
             }
             None => (Vec::new(), world.clone()),
@@ -91,24 +126,21 @@ impl Answer {
     }
 }
 
-/// Before the provider is installed, a pool has no host group yet.
-fn with_planned_groups(world: &World) -> World {
-    let mut planned = world.clone();
-    for cluster in clusters_here(world) {
-        let seen = what_if::as_cluster(world, cluster);
-        what_if::add_planned_groups(&mut planned, &gather(&seen, |_| true), &seen);
-    }
-    planned
-}
-
-impl Loss {
-    fn new(world: &World, host: &HostName, evacuation: Evacuation) -> Self {
-        Self {
-            host: host.clone(),
-            fits: evacuation.fits(),
-            evacuation,
-            quorum_warning: quorum_warning(world, host),
-        }
+impl Share {
+    fn of_all(snapshot: &Snapshot, host: &HostName) -> impl Iterator<Item = Self> {
+        let share = |pool: &Pool| {
+            let spread = snapshot.spread(pool);
+            Self {
+                cluster: snapshot.world.policy.cluster.to_string(),
+                pool: pool.name.clone(),
+                workers: spread.on(host).workers,
+                of: spread
+                    .workers()
+                    .map(|(_, workers)| workers)
+                    .fold(0, u32::saturating_add),
+            }
+        };
+        snapshot.pools.iter().map(share).filter(|share| share.workers > 0)
     }
 }
 

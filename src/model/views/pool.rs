@@ -1,6 +1,6 @@
 //! A pool as people see it: one thing, whatever groups it is made of. Part of the format of `/status.json`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -11,14 +11,14 @@ use crate::model::{
         units::{count, counted},
     },
     groups::{group::NodeGroup, member::Member, pools::problems::left_out},
-    observed::{notes::Duty, replacements::Replacement},
+    observed::{notes::Duty, replacements::Replacement, world::World},
     plan::{
         moves,
         pool::{self, is_upgrading},
         replacement::{Next, WaitReason},
         what_if,
     },
-    resolve::pools::{Pool, PoolState, Role, drafts::Draft},
+    resolve::pools::{Pool, PoolState, Role},
     snapshot::Snapshot,
 };
 
@@ -51,11 +51,14 @@ pub enum State {
     Abandoned,
 }
 
-/// A host on which the pool grows.
+/// A host on which the pool grows, or has Machines, or would grow if it were up.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PoolHostReport {
     pub name: HostName,
+    #[serde(default)]
+    pub standing: Standing,
+    /// The one that grows there, or else one that has Machines there. Empty if there is neither.
     pub group: String,
     /// The group does not exist yet, and this is what it would offer.
     pub planned: bool,
@@ -63,6 +66,77 @@ pub struct PoolHostReport {
     pub machines: u32,
     pub headroom: u32,
     pub binding_limit: Option<LimitName>,
+}
+
+/// What a host is to a pool.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Standing {
+    #[default]
+    Used,
+    Offline,
+    /// It has left the PVE cluster.
+    Gone,
+    /// The pool has Machines there, and no group that grows.
+    Unused,
+}
+
+impl Standing {
+    pub fn is_lost(self) -> bool {
+        matches!(self, Self::Offline | Self::Gone)
+    }
+}
+
+impl PoolHostReport {
+    /// `preview` has the groups that are yet to be made.
+    fn of_all(pool: &Pool, groups: &[&NodeGroup], world: &World, preview: &Snapshot) -> Vec<Self> {
+        let pve = &world.pve;
+        let mut machines: BTreeMap<&HostName, Vec<&NodeGroup>> = BTreeMap::new();
+        for group in groups {
+            for host in group.members.iter().filter_map(|member| member.settled_host(pve)) {
+                machines.entry(host).or_default().push(group);
+            }
+        }
+        let current = preview
+            .groups_of(pool)
+            .filter(|group| pool::has_role(group, Role::Current));
+        let growing = BTreeMap::from_iter(current.filter_map(|group| Some((group.pool_host()?, group))));
+        let wanted = pool.active().into_iter().flat_map(|active| &active.hosts);
+        let offline = wanted.map(|host| &host.name).filter(|host| pve.is_offline(host));
+        let hosts = BTreeSet::from_iter(machines.keys().chain(growing.keys()).copied().chain(offline));
+
+        let report = |host: &HostName| {
+            let grows = growing.get(host).copied();
+            let there = machines.get(host).map_or(&[][..], Vec::as_slice);
+            let group = grows.or(there.first().copied());
+            Self {
+                name: host.clone(),
+                standing: match grows {
+                    _ if pve.has_left(host) => Standing::Gone,
+                    _ if pve.is_offline(host) => Standing::Offline,
+                    Some(_) => Standing::Used,
+                    None => Standing::Unused,
+                },
+                group: group.map(|group| group.name().to_owned()).unwrap_or_default(),
+                planned: grows.is_some_and(|grows| groups.iter().all(|group| group.id != grows.id)),
+                machines: count(there.iter()),
+                headroom: grows.map_or(0, |group| group.headroom),
+                binding_limit: grows.and_then(NodeGroup::binding).map(|limit| limit.name),
+            }
+        };
+        hosts.into_iter().map(report).collect()
+    }
+
+    /// Such as `room for 3, by storage`.
+    pub fn room(&self) -> String {
+        match (self.standing, self.binding_limit) {
+            (Standing::Used, Some(limit)) => format!("room for {}, by {limit}", self.headroom),
+            (Standing::Used, None) => format!("room for {}", self.headroom),
+            (Standing::Unused, _) => "does not grow".to_owned(),
+            (lost, _) => lost.to_string(),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -126,27 +200,7 @@ impl PoolReport {
             }
         }
 
-        let host = |draft: &Draft| {
-            let is_drafted = |group: &&NodeGroup| group.name() == draft.name && group.deployment.is_host_group();
-            let group = preview.groups.iter().find(is_drafted)?;
-            let machines = groups.iter().flat_map(|group| &group.members);
-            let is_there = |member: &&Member| {
-                member
-                    .proxmox_machine
-                    .as_ref()
-                    .is_some_and(|vm| vm.host.as_ref() == Some(&draft.host))
-            };
-            Some(PoolHostReport {
-                name: draft.host.clone(),
-                group: draft.name.clone(),
-                planned: draft.existing(world).is_none(),
-                machines: count(machines.filter(is_there)),
-                headroom: group.headroom,
-                binding_limit: group.binding().map(|limit| limit.name),
-            })
-        };
         let active = pool.active();
-        let pool_hosts = active.iter().flat_map(|active| &active.hosts);
         let left_out = active.iter().flat_map(|active| left_out(active, world));
         Self {
             name: pool.name.clone(),
@@ -165,9 +219,7 @@ impl PoolReport {
                     .filter(|member| member.is_ready()),
             ),
             versions,
-            hosts: pool_hosts
-                .filter_map(|pool_host| host(pool_host.draft.as_ref()?))
-                .collect(),
+            hosts: PoolHostReport::of_all(pool, &groups, world, preview),
             left_out: left_out
                 .map(|(host, problem)| LeftOut {
                     host: host.name.clone(),
@@ -190,11 +242,13 @@ impl PoolReport {
             .versions
             .iter()
             .map(|(version, machines)| format!(", {machines} on {version}"));
+        let lost = self.hosts.iter().filter(|host| host.standing.is_lost());
+        let lost = lost.map(|host| format!("; {} is {} with {}", host.name, host.standing, host.machines));
         format!(
             "size {}{range}, {} ready{}",
             self.size,
             self.ready,
-            String::from_iter(versions)
+            String::from_iter(versions.chain(lost))
         )
     }
 }
@@ -215,7 +269,9 @@ impl Upgrade {
         };
         let (waiting_for, detail) = next_step(pool, snapshot);
         Self {
-            outdated: count(machines_of(Role::Outdated)),
+            outdated: count(
+                machines_of(Role::Outdated).filter(|member| member.former_host(&snapshot.world.pve).is_none()),
+            ),
             updated: count(machines_of(Role::Current).filter(|member| member.is_ready())),
             waiting_for,
             detail,

@@ -57,7 +57,12 @@ pub enum Verdict {
 
 impl Why {
     pub fn new(snapshot: &Snapshot, pod: &Pod) -> Self {
-        let grows = |group: &&NodeGroup| group.pool.is_none() || has_role(group, Role::Current);
+        let grows = |group: &&NodeGroup| {
+            let speaks_for_its_pool = snapshot
+                .pool(group.name())
+                .is_some_and(|pool| !pool.has_a_current_group());
+            group.pool.is_none() || has_role(group, Role::Current) || speaks_for_its_pool
+        };
         Self {
             pod: pod.key.to_string(),
             node: pod.node.clone(),

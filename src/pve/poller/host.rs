@@ -121,7 +121,7 @@ impl<A: Api + ?Sized> Poller<A> {
 
     /// PVE would wait thirty seconds for a host that it knows to be gone.
     pub(super) fn ensure_reachable(&self, host: &HostName) -> Result<(), PveError> {
-        if self.look(|pve| pve.is_offline(host)) {
+        if self.look(|pve| pve.is_lost(host)) {
             return Err(PveError {
                 kind: ErrorKind::Unreachable,
                 message: format!("{host} is offline"),

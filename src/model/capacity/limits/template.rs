@@ -31,6 +31,10 @@ pub fn usable(context: &Context<'_>) -> Vec<Check> {
 
 /// What the cluster's list of guests has against the template.
 fn out_of_reach(pve: &PveReadings, TemplateId { host, vmid }: &TemplateId) -> Option<Check> {
+    if pve.has_left(host) {
+        let detail = format!("template {vmid} is to be on {host}, which PVE does not have");
+        return Some(Check::block(detail, CORRECT_REFERENCE));
+    }
     // A blind token misses the template too, which `privileges` explains better.
     if pve.saw_every_guest(&pve.resources) {
         let Some(row) = pve.resources.get()?.guests.get(vmid) else {

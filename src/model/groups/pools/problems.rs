@@ -23,8 +23,17 @@ pub fn of_pool(pool: &Pool, world: &World) -> Vec<Problem> {
     match &pool.state {
         PoolState::Active(active) => {
             problems.extend(unmatched(active, world));
+            // A pattern is not expected to tell which hosts have the device.
+            let is_expected = |host: &PoolHost| {
+                let is_named = active
+                    .settings
+                    .patterns
+                    .iter()
+                    .any(|pattern| pattern.text == *host.name);
+                matches!(host.template, HostTemplate::NoDevice(_)) && !is_named
+            };
             let hosts = left_out(active, world).into_iter();
-            problems.extend(hosts.map(|(_, problem)| problem));
+            problems.extend(hosts.filter(|(host, _)| !is_expected(host)).map(|(_, problem)| problem));
             problems.extend(missed_by_rules(
                 pool,
                 active,
@@ -159,6 +168,19 @@ fn lacks_template(host: &PoolHost, world: &World, vmids: &mut impl Iterator<Item
                 ),
             )
         }
+        HostTemplate::NoDevice(mapping) => (
+            format!("the PCI mapping {mapping} has no device there"),
+            "If it has such a device, map it under Datacenter > Resource Mappings.".to_owned(),
+        ),
+        HostTemplate::OutOfReach(lost, name) => (
+            match name {
+                Some(name) => {
+                    format!("the template's host {lost} is down, and no other template {name} can be cloned there")
+                }
+                None => format!("the template's host {lost} is down, and PVE does not tell its name"),
+            },
+            format!("Bring {lost} back, or name another template in the source's machine template."),
+        ),
         HostTemplate::Several(vmids) => (
             format!(
                 "several templates match: {}",

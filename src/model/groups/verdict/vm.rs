@@ -200,12 +200,12 @@ impl<'a> Vm<'a> {
             Some(_) => (
                 KeepReason::HostOffline,
                 format!("{host} is offline, so its VMs cannot be destroyed"),
-                "Bring it back.",
+                "Bring it back. If it never will be, follow docs/operations.md#a-host-that-never-returns.",
             ),
             None => (
                 KeepReason::HostGone,
                 format!("{host} has left the PVE cluster, so its VMs cannot be destroyed"),
-                "CAPMOX would try for ever. Leave the Machine until the host is back.",
+                "`pve-autoscaler doctor` prints the steps that clear its Machines.",
             ),
         };
         Some(Objection::new(reason, Outlook::Lasts, message, fix))

@@ -45,7 +45,13 @@ impl Finishing<'_> {
     fn advance(&self, entry: &Replacement) -> Attempt {
         let awaited = self.group.newcomers.for_old(&entry.old);
         let newcomer = awaited.map_or(&Newcomer::Lost, |awaited| &awaited.newcomer);
+        // A deletion on a host that has left PVE never ends by itself, and has done all that matters here.
+        let has_lost_its_host = |member: &Member| member.former_host(&self.world.pve).is_some();
         let old = self.campaign.machine(&entry.old);
+        let old = old.filter(|old| !(old.is_being_removed() && has_lost_its_host(old)));
+        if newcomer.member().is_some_and(has_lost_its_host) {
+            return self.drop_entry(entry, "the host of its new Machine has left PVE");
+        }
         // A pod with a volume can have come to it since. It is then replaced anew, where that pod can run.
         let candidate = self
             .campaign

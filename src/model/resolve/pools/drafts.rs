@@ -7,8 +7,9 @@ use jiff::Timestamp;
 use crate::model::{
     base::ids::{Digest, HostName, TemplateId},
     observed::{
-        infrastructure::ProxmoxMachineTemplate,
+        infrastructure::{ProxmoxMachineTemplate, VmSource},
         objects::{MachineDeployment, ObjectRef},
+        pool::{KnownTemplate, PVE_TEMPLATE, PoolTie},
         world::World,
     },
     resolve::host_templates::{self, HostTemplate},
@@ -36,6 +37,8 @@ pub struct Draft {
     pub revision: Digest,
     /// `None` for a machine that is built from an image.
     pub template: Option<TemplateId>,
+    /// For the group to remember.
+    pub original: Option<KnownTemplate>,
 }
 
 impl Draft {
@@ -45,6 +48,21 @@ impl Draft {
         let is_ours =
             found.cluster == world.policy.cluster && found.is_host_group() && found.pool_name() == Some(&self.pool);
         is_ours.then_some(found)
+    }
+
+    /// Whether a group of another name makes the very same VMs. `original` is the source's template.
+    fn is_met_by(&self, group: &MachineDeployment, original: &ProxmoxMachineTemplate, world: &World) -> bool {
+        let tie = PoolTie::HostGroup {
+            pool: &self.pool,
+            host: &self.host,
+            revision: &self.revision,
+        };
+        let is_its_copy = |copy: &Arc<ProxmoxMachineTemplate>| {
+            let source = self.template.clone().map_or(VmSource::Image, VmSource::Template);
+            copy.unpinned_digest == original.unpinned_digest && copy.spec.source == source
+        };
+        let copy = world.inventory.proxmox_machine_templates.get(&group.meta.key);
+        group.pool_tie() == Some(tie) && !group.meta.deleting && copy.is_some_and(is_its_copy)
     }
 
     /// Whether an object that we did not make has its name.
@@ -57,42 +75,75 @@ impl Draft {
     }
 }
 
-/// Every host of the PVE cluster, with the group that this source would have there.
-pub fn for_hosts(source: &MachineDeployment, template: &ProxmoxMachineTemplate, world: &World) -> Vec<PoolHost> {
+/// Every host of the PVE cluster, with the group that this source would have there. `groups` are those that it has.
+pub fn for_hosts(
+    source: &MachineDeployment,
+    template: &ProxmoxMachineTemplate,
+    groups: &[&Arc<MachineDeployment>],
+    world: &World,
+) -> Vec<PoolHost> {
     let revision = revision(source);
-    let forced_at = forced_at(source, world).map(|at| at.to_string()).unwrap_or_default();
-    let on_host = |host: &HostName| {
-        let choice = host_templates::choose(&template.spec, host, &world.pve);
-        let draft = match &choice {
-            HostTemplate::Found(pve_template) => {
-                // A group never changes its template, so whatever would change it gives another name.
-                let vmid = pve_template.as_ref().map(|id| format!("{}/{}", id.host, id.vmid));
-                let identity = [
-                    source.meta.name(),
-                    host,
-                    &revision,
-                    &forced_at,
-                    &template.digest,
-                    &vmid.unwrap_or_default(),
-                ];
-                Some(Draft {
-                    name: name(source.meta.name(), host, &Digest::of(&identity.join("\n"))),
-                    pool: source.meta.name().to_owned(),
-                    host: host.clone(),
-                    revision: revision.clone(),
-                    template: pve_template.clone(),
-                })
-            }
-            _ => None,
+    let forced_at = forced_at(source, world);
+    let forced_text = forced_at.map(|at| at.to_string()).unwrap_or_default();
+    let original = original(template, groups, world);
+
+    let draft_for = |host: &HostName, pve_template: &Option<TemplateId>| {
+        // A group never changes its template, so whatever would change it gives another name.
+        let vmid = pve_template.as_ref().map(|id| format!("{}/{}", id.host, id.vmid));
+        let identity = [
+            source.meta.name(),
+            host,
+            &revision,
+            &forced_text,
+            &template.digest,
+            &vmid.unwrap_or_default(),
+        ];
+        let mut draft = Draft {
+            name: name(source.meta.name(), host, &Digest::of(&identity.join("\n"))),
+            pool: source.meta.name().to_owned(),
+            host: host.clone(),
+            revision: revision.clone(),
+            template: pve_template.clone(),
+            original: original.clone(),
         };
+        // The digest also changes with the API version that the template is read in, which calls for no new group.
+        let is_as_good = |group: &&&Arc<MachineDeployment>| {
+            draft.is_met_by(group, template, world) && forced_at.is_none_or(|at| at <= group.meta.created)
+        };
+        if draft.existing(world).is_none()
+            && let Some(group) = groups.iter().find(is_as_good)
+        {
+            group.meta.name().clone_into(&mut draft.name);
+        }
+        draft
+    };
+    let on_host = |host: &HostName| {
+        let choice = host_templates::choose(&template.spec, original.as_ref(), host, &world.pve);
         PoolHost {
             name: host.clone(),
+            draft: match &choice {
+                HostTemplate::Found(pve_template) => Some(draft_for(host, pve_template)),
+                _ => None,
+            },
             template: choice,
-            draft,
         }
     };
     let hosts = world.pve.host_names();
     hosts.map(on_host).collect()
+}
+
+/// The PVE template that a source means. `groups` are those of its pool.
+pub fn original(
+    template: &ProxmoxMachineTemplate,
+    groups: &[&Arc<MachineDeployment>],
+    world: &World,
+) -> Option<KnownTemplate> {
+    let remembering = groups
+        .iter()
+        .filter(|group| group.annotations.contains_key(PVE_TEMPLATE));
+    let newest = remembering.max_by_key(|group| group.meta.created);
+    let remembered = newest.and_then(|group| group.known_template());
+    host_templates::identify(&template.spec, remembered, &world.pve)
 }
 
 /// Stands for what makes Cluster API roll a MachineDeployment. If this ever changed, an upgrade of ours would replace
