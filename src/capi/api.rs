@@ -192,7 +192,7 @@ impl Api {
         retry::while_busy(request, |request| server.send(request)).await
     }
 
-    fn version(&self, kind: Kind) -> &'static str {
+    pub(super) fn version(&self, kind: Kind) -> &'static str {
         let discovered = self.versions().get(&kind).copied();
         discovered.unwrap_or(Resource::of(kind).versions[0])
     }

@@ -12,6 +12,7 @@ use crate::model::{
     },
     observed::{
         annotations::{IGNORE_LIMITS, MAX_SIZE, MIN_SIZE},
+        inventory::Kind,
         objects::{CLUSTER_LABEL, DEPLOYMENT_LABEL},
         pool::{
             BOOTSTRAP_SYNCED, Extent, HOST_LABEL, MACHINE_LABELS, MADE_AS, POOL_LABEL, PVE_TEMPLATE, REVISION_LABEL,
@@ -23,6 +24,9 @@ use crate::model::{
 
 /// On our machine template: `Kind.group` of the bootstrap template that has the same name. A released format.
 pub const BOOTSTRAP_KIND: &str = "pve-autoscaler/bootstrap-kind";
+
+/// An object that is read in an older API version has the fields which that version lacks in here.
+const CONVERSION_DATA: &str = "cluster.x-k8s.io/conversion-data";
 
 /// Parts of the keys by which a topology or a deployment tool would claim a copy, and then prune it.
 const CLAIMS: [&str; 9] = [
@@ -43,7 +47,7 @@ const PRIVATE_ANNOTATIONS: [&str; 8] = [
     MAX_SIZE,
     "machinedeployment.clusters.x-k8s.io/",
     "kubectl.kubernetes.io/last-applied-configuration",
-    "cluster.x-k8s.io/conversion-data",
+    CONVERSION_DATA,
     "cluster.x-k8s.io/paused",
     "cluster.x-k8s.io/cloned-from-",
     // CAPPX's choice of hosts, which could exclude the one that a copy is pinned to.
@@ -240,6 +244,24 @@ impl Originals {
             HOST_LABEL: draft.host,
             REVISION_LABEL: draft.revision,
         })
+    }
+
+    /// The kinds of those that were converted for us, so that a copy might lose fields.
+    pub fn converted_kinds(&self) -> Vec<Kind> {
+        let bootstrap = self.bootstrap_template.iter();
+        let bootstrap =
+            bootstrap.filter_map(|found| Some((Kind::of_bootstrap_template(found["kind"].as_str()?)?, found)));
+        let others = [
+            (Kind::MachineDeployment, &self.deployment),
+            (Kind::ProxmoxMachineTemplate, &self.machine_template),
+        ];
+        let is_converted =
+            |(_, object): &(Kind, &Value)| object["metadata"]["annotations"][CONVERSION_DATA].is_string();
+        bootstrap
+            .chain(others)
+            .filter(is_converted)
+            .map(|(kind, _)| kind)
+            .collect()
     }
 
     /// Whether an object that has a draft's name is one that we made for it.

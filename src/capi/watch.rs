@@ -20,6 +20,9 @@ pub(super) const GRACE: Duration = Duration::from_secs(3);
 /// A server that ends every watch at once must not make us spin.
 pub(super) const SHORTEST_WATCH: Duration = Duration::from_millis(250);
 
+/// For a kind whose newest version the server does not have.
+const DISCOVERY_INTERVAL: Duration = Duration::from_secs(300);
+
 /// Runs for ever. The server is asked to end each watch after `timeout`, so silence beyond that is a fault.
 pub async fn watch(
     api: &Api,
@@ -105,8 +108,13 @@ impl Watch<'_> {
             api.discover(kind).await?;
             // A kind keeps its version through an outage. Only a 404 says that the version is gone.
             self.discovered = true;
+        } else {
+            // Its provider may have been upgraded during that outage.
+            let _ = api.follow_upgrade(kind).await;
         }
         let requested = Timestamp::now();
+        let api_version = api.version(kind);
+        let mut last_discovery = Instant::now();
 
         let List {
             objects,
@@ -120,7 +128,17 @@ impl Watch<'_> {
         loop {
             let opened = Instant::now();
             self.follow(&mut version, &mut listed).await?;
+            // The server ends a kind's watches when its CRD changes.
+            let has_ended_early = opened.elapsed() < self.timeout;
             time::sleep_until(opened + SHORTEST_WATCH).await;
+            if has_ended_early || last_discovery.elapsed() >= DISCOVERY_INTERVAL {
+                last_discovery = Instant::now();
+                // If that fails, the version that we have still works.
+                let _ = api.follow_upgrade(kind).await;
+            }
+            if api.version(kind) != api_version {
+                return Err(ApiError::Conflict("a newer API version is served".to_owned()));
+            }
         }
     }
 

@@ -1,5 +1,7 @@
 //! The reference lab's Kubernetes objects, in each flavour.
 
+use std::net::Ipv4Addr;
+
 use serde_json::{Value, json};
 
 use super::{
@@ -106,7 +108,9 @@ impl Flavour {
     }
 
     pub fn pool(self, addresses: u32) -> Value {
-        let spec = json!({"addresses": [format!("192.0.2.10-192.0.2.{}", 9 + addresses)], "prefix": 24, "gateway": "192.0.2.1"});
+        let first = Ipv4Addr::new(192, 0, 2, 10);
+        let last = Ipv4Addr::from_bits(first.to_bits() + addresses - 1);
+        let spec = json!({"addresses": [format!("{first}-{last}")], "prefix": 24, "gateway": "192.0.2.1"});
         self.object("inclusterippools", POOL, spec)
     }
 

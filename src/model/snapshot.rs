@@ -69,7 +69,8 @@ impl Snapshot {
     }
 
     /// For a question about a few groups of many. The others' Machines still take their room.
-    pub fn of_some(world: World, is_wanted: impl Fn(&MachineDeployment) -> bool) -> Self {
+    pub fn of_some(mut world: World, is_wanted: impl Fn(&MachineDeployment) -> bool) -> Self {
+        world.inventory.follow_moved_machines();
         let World { inventory, policy, .. } = &world;
 
         // What belongs to what.

@@ -155,6 +155,54 @@ async fn edits_in_place_are_passed_on_and_replace_nothing() {
 }
 
 #[tokio::test]
+async fn a_bootstrap_template_that_may_not_change_is_made_anew_unless_that_is_refused_too() {
+    let (lab, provider, groups) = start_pool(Options::with_a_source(Flavour::Current), &[]).await;
+    let denied = ["PATCH", "POST"].map(|method| format!("{method} */{}", pool::BOOTSTRAP));
+    lab.proxy.rules().denied.extend(denied);
+    let edited = pool::bootstrap_template(Flavour::Current, pool::BOOTSTRAP, "sync");
+    lab.kube
+        .patch(pool::BOOTSTRAP, SOURCE, json!({"spec": edited["spec"]}))
+        .await;
+    expect_problem(&provider, "pool-write-failed").await;
+    let labelled = json!({"spec": {"template": {"metadata": {"labels": {"team": "a"}}}}});
+    lab.kube.patch(DEPLOYMENTS, SOURCE, labelled).await;
+    scan_until(&provider, "labels are passed on all the same", async || {
+        let group = lab.kube.get(DEPLOYMENTS, &groups[1]).await.unwrap();
+        group["spec"]["template"]["metadata"]["labels"]["team"] == "a"
+    })
+    .await;
+    assert_eq!(lab.proxy.count("DELETE "), 0);
+
+    lab.proxy.rules().denied.pop();
+    scan_until(&provider, "both copies have the edit", async || {
+        let copies = json!(lab.of_host_groups(pool::BOOTSTRAP).await).to_string();
+        copies.matches(r#"["sync"]"#).count() == 2 && provider.status().await["problems"] == json!([])
+    })
+    .await;
+    assert_eq!(expect_host_groups(&lab, &provider, &["pv1-1", "pv1-2"]).await, groups);
+}
+
+#[tokio::test]
+async fn a_newer_api_version_is_followed_and_makes_no_new_group() {
+    let [old, new] = ["v1alpha1", "v1alpha2"].map(|version| format!("infrastructure.cluster.x-k8s.io/{version}"));
+    let lab = Lab::start(Options::with_a_source(Flavour::Current)).await;
+    lab.kube.write(Write::pool_hosts(Some("*"))).await;
+    lab.proxy.rules().alias = Some((old, new.clone()));
+    lab.proxy.always(&new, 404);
+    let provider = serve(&lab, &[]).await;
+    let groups = expect_host_groups(&lab, &provider, &["pv1-1", "pv1-2"]).await;
+
+    // Both versions are served from here on.
+    lab.proxy.rules().always.clear();
+    lab.proxy.break_watches();
+    scan_until(&provider, "it watches the new version", async || {
+        lab.proxy.count(&format!("GET *{new}/*{TEMPLATES}*watch=")) > 0
+    })
+    .await;
+    assert_eq!(expect_host_groups(&lab, &provider, &["pv1-1", "pv1-2"]).await, groups);
+}
+
+#[tokio::test]
 async fn a_bootstrap_kind_that_we_do_not_know_is_copied_and_deleted() {
     let options = Options {
         groups: vec![pool::source(Flavour::Current, SOURCE, UNKNOWN_KIND)],
@@ -192,7 +240,7 @@ async fn without_the_rights_the_source_is_an_ordinary_group() {
     lab.proxy.rules().always.clear();
     expect_host_groups(&lab, &provider, &["pv1-1", "pv1-2"]).await;
     scan_until(&provider, "the problem is over", async || {
-        provider.status().await["problems"] == json!([])
+        provider.metric("problems", &["pool-write-failed"]).await.is_none()
     })
     .await;
 }

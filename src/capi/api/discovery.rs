@@ -24,6 +24,16 @@ impl Api {
         Ok(())
     }
 
+    /// After an upgrade of its provider the old version is still served, and silently lacks the new fields. So no
+    /// error tells us to move on. Returns whether we now have.
+    pub async fn follow_upgrade(&self, kind: Kind) -> Result<bool, ApiError> {
+        let before = self.version(kind);
+        if Resource::of(kind).versions.first() != Some(&before) {
+            self.discover(kind).await?;
+        }
+        Ok(self.version(kind) != before)
+    }
+
     /// For any other kind that an object refers to.
     pub(super) async fn discover_collection(
         &self,

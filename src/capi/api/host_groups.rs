@@ -5,7 +5,7 @@
 
 use kube::core::{
     Request,
-    params::{DeleteParams, GetParams, Patch, Preconditions},
+    params::{DeleteParams, GetParams, Patch, PostParams, Preconditions},
 };
 use serde_json::{Value, json};
 
@@ -110,6 +110,32 @@ impl Objects<'_> {
         self.send(with_write_timeout(request)?).await.map(|_| true)
     }
 
+    /// Gives a template the spec of `wanted`. Returns whether there was anything to change.
+    ///
+    /// Some providers, such as Talos's, refuse any change to one. It is then made anew under its name, which rolls nothing.
+    async fn update_spec(&self, name: &str, current: &Value, wanted: &Value) -> Result<bool, ApiError> {
+        let mut updated = current.clone();
+        copies::object_at(&mut updated, &[])["spec"] = wanted["spec"].clone();
+        match self.update(name, current, &updated).await {
+            Err(ApiError::Rejected(_)) => {}
+            result => return result,
+        }
+        // The new spec itself may be what is refused. Admission comes first, so a taken name means that it is not.
+        let dry_run = PostParams {
+            dry_run: true,
+            ..PostParams::default()
+        };
+        match self
+            .send(self.collection.create(&dry_run, wanted.to_string().into())?)
+            .await
+        {
+            Ok(_) | Err(ApiError::Conflict(_)) => {}
+            Err(error) => return Err(error),
+        }
+        self.delete_copy(name, current).await?;
+        self.create(wanted).await.map(|()| true)
+    }
+
     /// Leaves alone an object that we did not make.
     async fn delete_copy(&self, name: &str, current: &Value) -> Result<(), ApiError> {
         let metadata = &current["metadata"];
@@ -207,6 +233,11 @@ impl Api {
             machine_template,
             bootstrap_template,
         };
+        for kind in originals.converted_kinds() {
+            if self.follow_upgrade(kind).await? {
+                return Err(ApiError::Conflict("a newer API version is served".to_owned()));
+            }
+        }
         let group = deployments.find_copy(&originals, draft).await?;
         let has_machine_template = machine_templates.find_copy(&originals, draft).await?.is_some();
         let bootstrap_copy = match &bootstrap_templates {
@@ -219,14 +250,16 @@ impl Api {
             machine_templates.create(&originals.machine_template_for(draft)).await?;
         }
         if let Some((templates, wanted)) = bootstrap_templates.zip(originals.bootstrap_template_for(draft)) {
-            has_changed |= match bootstrap_copy {
-                Some(current) => {
-                    let mut updated = current.clone();
-                    copies::object_at(&mut updated, &[])["spec"] = json!(wanted["spec"]);
-                    templates.update(&draft.name, &current, &updated).await?
-                }
-                None => templates.create(&wanted).await.map(|()| true)?,
+            let written = match bootstrap_copy {
+                Some(current) => templates.update_spec(&draft.name, &current, &wanted).await,
+                None => templates.create(&wanted).await.map(|()| true),
             };
+            // Labels, taints and timeouts do not depend on it.
+            if let (Err(_), Some(group)) = (&written, &group) {
+                let wanted = copies::passed_on(&originals.deployment, group, Extent::All);
+                deployments.update(&draft.name, group, &wanted).await?;
+            }
+            has_changed |= written?;
         }
         let Some(group) = group else {
             deployments.create(&originals.deployment_for(draft)).await?;

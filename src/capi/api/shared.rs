@@ -15,7 +15,7 @@ use crate::{
         base::ids::{ClaimId, HostName, ObjectKey},
         observed::{
             claims::{CLAIM_PREFIX, CLAIMS_LEASE, Claim, Claims},
-            host_states::{HOSTS_CONFIG_MAP, HostState},
+            host_states::{HOSTS_CONFIG_MAP, HostState, MOVE_LABEL},
             inventory::{Kind, Object},
             objects::ObjectMeta,
         },
@@ -40,9 +40,12 @@ impl Api {
     /// It touches that one entry, so it needs no condition.
     pub async fn set_host_state(&self, host: &HostName, state: HostState) -> Result<(), ApiError> {
         let entry = (state != HostState::Open).then_some(state);
-        let patch = json!({"data": {&**host: entry}});
+        let patch = json!({"metadata": {"labels": {MOVE_LABEL: ""}}, "data": {&**host: entry}});
         let new = ConfigMap {
-            metadata: named(HOSTS_CONFIG_MAP),
+            metadata: meta::ObjectMeta {
+                labels: Some([(MOVE_LABEL.to_owned(), String::new())].into()),
+                ..named(HOSTS_CONFIG_MAP)
+            },
             data: Some([(host.to_string(), state.to_string())].into()),
             ..ConfigMap::default()
         };

@@ -243,6 +243,7 @@ pub fn machine(machine: Fields<'_>, labels: Arc<Labels>) -> Machine {
             .iter()
             .filter_map(|kind| machine.condition(kind))
             .any(|found| found.str("status") == Some("False")),
+        is_updating: is_updating(machine),
         node_is_gone: condition(machine, "NodeHealthy")
             .is_some_and(|found| matches!(found.str("reason"), Some("NodeDeleted" | "NodeNotFound"))),
         drain_blocked: drain_blocked(machine),
@@ -257,6 +258,13 @@ pub fn machine(machine: Fields<'_>, labels: Arc<Labels>) -> Machine {
         deployment_label: deployment_label(machine),
         failure: capmox::failure_fields(machine),
     }
+}
+
+fn is_updating(machine: Fields<'_>) -> bool {
+    let annotation = |key| machine.entry("metadata.annotations", key);
+    let hooks = annotation("runtime.cluster.x-k8s.io/pending-hooks").unwrap_or_default();
+    annotation("in-place-updates.internal.cluster.x-k8s.io/update-in-progress").is_some()
+        || hooks.split(',').any(|hook| hook == "UpdateMachine")
 }
 
 /// Cluster API tells of a PodDisruptionBudget only in a condition's text, with a line for the pods that it protects.

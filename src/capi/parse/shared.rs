@@ -5,12 +5,14 @@ use kube::ResourceExt;
 
 use crate::model::observed::{
     claims::{CLAIM_PREFIX, Claim, Claims, SeenClaim},
-    host_states::HostStates,
+    host_states::{HostStates, MOVE_LABEL},
 };
 
 pub fn host_states(config_map: ConfigMap) -> HostStates {
+    let has_move_label = config_map.labels().contains_key(MOVE_LABEL);
     let entries = config_map.data.into_iter().flatten();
     HostStates {
+        has_move_label,
         entries: entries.map(|(host, state)| (host.as_str().into(), state)).collect(),
         ..HostStates::default()
     }

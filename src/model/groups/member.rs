@@ -113,7 +113,7 @@ impl Member {
     /// It runs pods, and yet Cluster API would as soon remove it as a Machine that was born a moment ago.
     pub fn ranks_with_a_newborn(&self) -> bool {
         let is_unhealthy = |node: &Arc<Node>| !node.ready || self.machine.unhealthy || self.machine.node_ref.is_none();
-        self.node.as_ref().is_some_and(is_unhealthy)
+        self.machine.is_updating || self.node.as_ref().is_some_and(is_unhealthy)
     }
 
     /// What keeps the provider from destroying its VM, once that has gone on for too long. CAPMOX itself says only that

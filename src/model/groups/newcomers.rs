@@ -78,6 +78,7 @@ impl Awaited {
         let is_named = self.entry.newcomer.as_ref() == Some(member.uid());
         let current = Replacement {
             newcomer: Some(member.uid().clone()),
+            newcomer_name: self.entry.newcomer_name.clone().filter(|_| is_named),
             was_ready: member.is_ready() || (is_named && self.entry.was_ready),
             ..self.entry.clone()
         };

@@ -15,6 +15,9 @@ use crate::model::base::ids::HostName;
 /// In the shared namespace.
 pub const HOSTS_CONFIG_MAP: &str = "pve-autoscaler-hosts";
 
+/// Without it, `clusterctl move` leaves the ConfigMap behind, and every host is open again.
+pub const MOVE_LABEL: &str = "clusterctl.cluster.x-k8s.io/move";
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, Display, IntoStaticStr, VariantArray)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case", const_into_str)]
@@ -41,6 +44,7 @@ pub struct HostStates {
     pub meta: ObjectMeta,
     /// As written.
     pub entries: BTreeMap<HostName, String>,
+    pub has_move_label: bool,
 }
 
 impl World {

@@ -258,6 +258,8 @@ pub struct Machine {
     pub control_plane: bool,
     /// A condition, such as disk pressure, makes Cluster API prefer it when it scales down.
     pub unhealthy: bool,
+    /// It is being updated in place, which makes Cluster API prefer it even more.
+    pub is_updating: bool,
     /// Cluster API has noticed that the Node of its `nodeRef` is gone.
     pub node_is_gone: bool,
     /// The pods that a PodDisruptionBudget keeps its drain from evicting, in Cluster API's words.

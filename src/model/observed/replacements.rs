@@ -1,10 +1,11 @@
 //! The record by which a replacement survives our own crash. A released format: it must go on being read.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::inventory::Inventory;
 use crate::model::base::ids::Uid;
 
 /// On the MachineDeployment that gets the new Machines, as JSON. It is written in the same patch as `replicas`.
@@ -43,6 +44,11 @@ pub struct Replacement {
     /// That Machine has been seen with a ready Node.
     #[serde(default, rename = "ready", skip_serializing_if = "std::ops::Not::not")]
     pub was_ready: bool,
+    /// Of those two Machines. `clusterctl move` gives each a new UID, and leaves its name.
+    #[serde(default, rename = "oldName", skip_serializing_if = "Option::is_none")]
+    pub old_name: Option<String>,
+    #[serde(default, rename = "newName", skip_serializing_if = "Option::is_none")]
+    pub newcomer_name: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -100,6 +106,8 @@ impl Replacements {
             is_move: false,
             newcomer: None,
             was_ready: false,
+            old_name: None,
+            newcomer_name: None,
         })
     }
 
@@ -112,6 +120,8 @@ impl Replacements {
             is_move: true,
             newcomer: None,
             was_ready: false,
+            old_name: None,
+            newcomer_name: None,
         })
     }
 
@@ -124,9 +134,41 @@ impl Replacements {
         record
     }
 
+    /// Notes the name of each Machine that still exists.
+    pub fn add_names(&mut self, name_of: impl Fn(&Uid) -> Option<String>) {
+        for entry in &mut self.entries {
+            entry.old_name = name_of(&entry.old);
+            entry.newcomer_name = entry.newcomer.as_ref().and_then(&name_of);
+        }
+    }
+
     fn with_entry(&self, entry: Replacement) -> Self {
         let mut record = self.without(&entry.old);
         record.entries.push(entry);
         record
+    }
+}
+
+impl Inventory {
+    /// Gives each record the UIDs that the Machines of its names have now. The next step writes them down.
+    pub fn follow_moved_machines(&mut self) {
+        let mut corrected = Vec::new();
+        for (key, group) in &self.machine_deployments {
+            let uid_of =
+                |name: &Option<String>| Some(self.machines.get(&key.sibling(name.as_ref()?))?.meta.uid.clone());
+            let mut record = group.replacements.clone();
+            for entry in &mut record.entries {
+                entry.old = uid_of(&entry.old_name).unwrap_or_else(|| entry.old.clone());
+                entry.newcomer = uid_of(&entry.newcomer_name).or(entry.newcomer.take());
+            }
+            if record != group.replacements {
+                corrected.push((key.clone(), record));
+            }
+        }
+        for (key, record) in corrected {
+            if let Some(group) = self.machine_deployments.get_mut(&key) {
+                Arc::make_mut(group).replacements = record;
+            }
+        }
     }
 }

@@ -111,7 +111,8 @@ fn is_rebalancing_over(snapshot: &Snapshot, group: &NodeGroup) -> bool {
         return false;
     }
     let is_to_go = |candidate: &Candidate<'_>| {
-        candidate.why_it_stays().is_none() && (!request.is_for_skew || skew::is_still_wanted(snapshot, pool, candidate))
+        candidate.why_it_stays().is_none()
+            && (!request.is_for_skew || skew::is_still_wanted(snapshot, pool, candidate, is_new))
     };
     !moves::rebalancing(snapshot, pool).iter().any(is_to_go)
 }

@@ -193,7 +193,11 @@ pub fn next(world: &World, campaign: &Campaign<'_>) -> Next {
     let mut first_wait = None;
     for attempt in under_way.chain(beginning::attempts(world, campaign)) {
         match attempt {
-            Ok(step) => return Next::Step(Box::new(step)),
+            Ok(mut step) => {
+                step.record
+                    .add_names(|uid| Some(campaign.machine(uid)?.name().to_owned()));
+                return Next::Step(Box::new(step));
+            }
             Err(waiting) => drop(first_wait.get_or_insert(waiting)),
         }
     }

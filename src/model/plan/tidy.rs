@@ -48,7 +48,13 @@ pub fn plan(world: &World, group: &NodeGroup, evidence: Evidence) -> Tidy {
     let may_finish_removals = cluster_api_is_done(group) && !group.is_held_for(HoldReason::HostOffline);
     for member in &group.members {
         let annotation_age = member.unrecorded_mark_age(world);
-        let annotation_has_expired = annotation_age.is_some_and(|age| age > ANNOTATION_LIFETIME);
+        // `clusterctl move` makes the Machine anew, under a UID that the record of its removal lacks. Without the
+        // annotation, Cluster API would take another for the lower `replicas`.
+        let was_moved_since = member
+            .unrecorded_delete_annotation()
+            .is_some_and(|at| at < member.machine.meta.created);
+        let is_about_to_go = was_moved_since && count(group.staying()) > group.deployment.replicas;
+        let annotation_has_expired = annotation_age.is_some_and(|age| age > ANNOTATION_LIFETIME) && !is_about_to_go;
         let has_survived = may_finish_removals && is_still_to_be_deleted(member);
         // It was given up for not joining. Deleting it now would only trade a healthy Node for a replacement.
         let is_reprieved = has_survived && member.joined_since_marked(world);

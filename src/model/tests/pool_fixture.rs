@@ -93,6 +93,7 @@ impl World {
 
     /// After the steps that only write down which Machine is whose newcomer.
     pub fn with_newcomers_named(mut self) -> Self {
+        self.inventory.follow_moved_machines();
         for group in self.snapshot().groups {
             for entry in group.newcomers.awaited.iter().filter_map(Awaited::news) {
                 let record = &mut self.deployment(group.name()).replacements;

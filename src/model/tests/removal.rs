@@ -244,6 +244,11 @@ fn an_empty_replica_goes_only_if_no_machine_can_be_taken_for_it() {
             ),
             ("a Node is not Ready", |w| w.node("a-1").ready = false, refused),
             (
+                "one is being updated in place",
+                |w| w.machine("a-1").is_updating = true,
+                refused,
+            ),
+            (
                 "a Node is under pressure",
                 |w| w.machine("a-1").unhealthy = true,
                 refused,
