@@ -91,7 +91,8 @@ fn chosen<'a>(snapshot: &'a Snapshot, name: Option<&str>) -> anyhow::Result<Vec<
     match name {
         _ if !pools.is_empty() => Ok(pools),
         Some(name) if !known.is_empty() => bail!("there is no pool {name}; the pools are: {}", known.join(", ")),
-        _ => bail!("there is no pool to rebalance; docs/pools.md says how to make one"),
+        Some(name) => bail!("there is no pool {name}, nor any other; docs/pools.md says how to make one"),
+        None => bail!("there is no pool to rebalance; docs/pools.md says how to make one"),
     }
 }
 

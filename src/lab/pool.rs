@@ -14,6 +14,7 @@ use super::{
 /// The name of the source, and of both its templates.
 pub const SOURCE: &str = "workers";
 pub const POOL_HOSTS: &str = "pve-autoscaler/pool-hosts";
+pub const MAX_SKEW: &str = "pve-autoscaler/pool-max-skew";
 pub const POOL: &str = "pve-autoscaler/pool";
 pub const HOST: &str = "pve-autoscaler/host";
 pub const REPLACING: &str = "pve-autoscaler/replacing";
@@ -79,6 +80,11 @@ impl Write {
             SOURCE,
             json!({"metadata": {"annotations": {POOL_HOSTS: hosts}}}),
         )
+    }
+
+    pub fn pool_max_skew(skew: u32) -> Self {
+        let patch = json!({"metadata": {"annotations": {MAX_SKEW: skew.to_string()}}});
+        Self::patch("machinedeployments", SOURCE, patch)
     }
 
     pub fn pool_version(version: &str) -> Self {

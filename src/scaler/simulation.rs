@@ -6,6 +6,7 @@ mod actions;
 mod hazards;
 mod hosts;
 mod judge;
+mod losses;
 mod pools;
 mod predictions;
 mod replica;

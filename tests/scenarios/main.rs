@@ -28,6 +28,7 @@ mod restores;
 mod scaling;
 mod sharing;
 mod slow;
+mod spread;
 mod startup;
 mod support;
 mod templates;

@@ -199,13 +199,9 @@ async fn versions_7_8_and_9_give_the_same_room() {
 
 #[tokio::test]
 async fn a_host_name_is_escaped_in_urls() {
-    let (lab, provider) =
-        start_with(|options| options.groups[1].machine = json!({"allowedNodes": ["a/../b?c#d"]})).await;
-    assert!(
-        expect_limit(&provider, TWO, "host-offline", 0)
-            .await
-            .contains("no host named")
-    );
+    let lab = lab_with(|options| options.groups[1].machine = json!({"allowedNodes": ["a/../b?c#d"]})).await;
+    lab.pve().hosts.insert("a/../b?c#d".into(), Host::new(4, 8 * GIB));
+    let _provider = serve(&lab, &[]).await;
     assert!(
         lab.pve()
             .requests

@@ -10,6 +10,7 @@ mod keeping;
 pub mod managers;
 mod pools;
 mod restores;
+mod spread;
 mod stand_ins;
 mod webhooks;
 

@@ -8,7 +8,7 @@ use crate::{
         base::shell::quoted,
         observed::{
             claims::CLAIMS_LEASE,
-            host_states::{HOSTS_CONFIG_MAP, HostState},
+            host_states::{HOSTS_CONFIG_MAP, HostState, MOVE_LABEL},
             inventory::Kind,
         },
         resolve::residents::clusters_here,
@@ -53,6 +53,18 @@ pub async fn check_sharing(findings: &mut Findings, session: &Session, snapshot:
             "host-states",
             message,
             "Set the chart's drain.enabled to use them.",
+        );
+    }
+    let states = snapshot.world.host_states();
+    if states.is_some_and(|states| !states.entries.is_empty() && !states.has_move_label) {
+        findings.add(
+            Level::Warning,
+            "host-states",
+            format!("`clusterctl move` would leave the ConfigMap {HOSTS_CONFIG_MAP} behind, and so reopen its hosts"),
+            format!(
+                "kubectl -n {} label configmap {HOSTS_CONFIG_MAP} {MOVE_LABEL}= # or add that label in Git",
+                quoted(namespace)
+            ),
         );
     }
     Ok(())

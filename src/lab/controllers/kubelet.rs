@@ -11,7 +11,8 @@ use crate::lab::{
 
 pub fn reconcile(lab: &mut Controllers, view: &View, pve: &Pve, writes: &mut Vec<Write>) {
     for (vmid, guest) in pve.guests.iter().filter(|(_, guest)| guest.is_node) {
-        let is_reachable = pve.hosts[&guest.host].online && !lab.cut_off.contains(&guest.host);
+        let is_reachable =
+            pve.hosts.get(&guest.host).is_some_and(|host| host.online) && !lab.cut_off.contains(&guest.host);
         let up =
             is_reachable && !guest.paused && guest.started.is_some_and(|started| view.now >= started + lab.boot_time);
         match view.get("nodes", &guest.name) {

@@ -84,7 +84,8 @@ impl Pve {
         if template.numbered("ide").any(|(_, drive)| drive.starts_with("cdrom,")) {
             return Err("Permission check failed (/, Sys.Console)".to_owned());
         }
-        let is_enabled = |store: &&str| self.hosts[order.source].stores.contains_key(*store);
+        let is_enabled =
+            |store: &&str| order.target == order.source || self.hosts[order.source].stores.contains_key(*store);
         if let Some(store) = order.store.filter(|store| !is_enabled(store)) {
             return Err(format!("storage '{store}' is not available on node '{}'", order.source));
         }

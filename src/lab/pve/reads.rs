@@ -87,7 +87,9 @@ impl Pve {
             let kind = if guest.container { "lxc" } else { "qemu" };
             let mut row = json!({"type": kind, "id": format!("{kind}/{vmid}"), "vmid": vmid, "node": guest.host, "status": "unknown"});
             merge(&mut row, &json!({"lock": guest.lock, "tags": if guest.tags.is_empty() { " " } else { &guest.tags }}));
-            if let Some(old) = self.broadcast.1.get(vmid) {
+            // PVE forgets what a silent host last said after five minutes, and the lab at once.
+            let is_reported = self.hosts.get(&guest.host).is_some_and(|host| host.online);
+            if let Some(old) = self.broadcast.1.get(vmid).filter(|_| is_reported) {
                 let cpus = old.cpulimit.map_or(json!(old.vcpus()), |limit| json!(limit.parse::<f64>().unwrap()));
                 merge(&mut row, &json!({"name": old.name, "maxmem": old.memory, "maxcpu": cpus, "maxdisk": boot_disk(old)}));
                 merge(&mut row, &json!({"template": u8::from(old.template), "status": status(old)}));

@@ -65,14 +65,20 @@ pub fn next_move(snapshot: &Snapshot, pool: &Pool) -> Option<Rebalance> {
     })
 }
 
-/// Whether a move that we have asked for should go on. Nobody waits for it, so it does not wait for room.
-pub fn is_still_wanted(snapshot: &Snapshot, pool: &Pool, candidate: &Candidate<'_>) -> bool {
+/// Whether a move that we have asked for should go on. Nobody waits for it, so it does not wait long for room.
+///
+/// A request that is withdrawn under its first step costs a VM, and would then be made again.
+pub fn is_still_wanted(snapshot: &Snapshot, pool: &Pool, candidate: &Candidate<'_>, is_new: bool) -> bool {
     candidate.to.iter().any(|destination| {
-        let record = &destination.deployment.replacements;
-        let has_begun = record.entries.iter().any(|entry| entry.old == *candidate.uid());
+        let deployment = &destination.deployment;
+        let record = &deployment.replacements;
+        // Its Machine counts on the new host from its claim on, which is before the entry says whom it replaces.
+        let is_claimed = snapshot.world.replicas_of(deployment) > deployment.replicas;
+        let has_begun = is_claimed || record.entries.iter().any(|entry| entry.old == *candidate.uid());
+        let is_about_to = is_new && max_skew(pool).is_some();
         // With the request its failure would be forgotten, and the next try would come at once.
         let can_be_made = destination.takes_a_replacement() || record.failure.is_some();
-        has_begun || (can_be_made && exceeds_skew(snapshot, pool, candidate.member, destination))
+        has_begun || is_about_to || (can_be_made && exceeds_skew(snapshot, pool, candidate.member, destination))
     })
 }
 

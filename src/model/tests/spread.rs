@@ -207,6 +207,10 @@ fn its_request_is_taken_back_once_it_is_pointless_and_kept_through_a_failure() {
     }
     let mut start = skewed();
     notify(&mut start);
+    let mut just_made = start.clone();
+    just_made.leave("pv2", gib(1));
+    assert_eq!(notify(&mut just_made), 0);
+    start.now += Duration::from_secs(30);
     check(
         &start,
         |world| notify(&mut world.clone()) == 1,
@@ -215,6 +219,11 @@ fn its_request_is_taken_back_once_it_is_pointless_and_kept_through_a_failure() {
             ("the room has gone", |w| w.leave("pv2", gib(1)), true),
             ("the annotation has", |w| w.annotate(POOL, POOL_MAX_SKEW, ""), true),
             ("its new Machine has failed", fail, false),
+            (
+                "its own claim has closed the gap",
+                |w| _ = w.claimed_replicas.insert(key(&w.on("pv2")), 4),
+                false,
+            ),
         ],
     );
 }

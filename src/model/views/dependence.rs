@@ -5,8 +5,10 @@ use std::fmt;
 use crate::model::{
     base::{
         ids::{HostName, TemplateId},
+        limit_name::LimitName,
         shell::quoted,
     },
+    capacity::evaluation::Limit,
     groups::group::NodeGroup,
     observed::world::World,
     resolve::{
@@ -63,7 +65,12 @@ fn of_pool(pool: &ActivePool, world: &World) -> Option<Dependence> {
 }
 
 fn of_group(group: &NodeGroup) -> Option<Dependence> {
-    let template = group.pve_template.clone()?;
+    // One that cannot clone it even now has that to mend first.
+    let is_blocked = |limit: &Limit| limit.name == LimitName::Template && limit.nodes == Some(0);
+    let template = group
+        .pve_template
+        .clone()
+        .filter(|_| !group.limits.iter().any(is_blocked))?;
     let hosts = Vec::from_iter(group.hosts.iter().filter(|host| **host != template.host).cloned());
     (!hosts.is_empty()).then(|| Dependence {
         subject: group.name().to_owned(),

@@ -13,7 +13,7 @@ use crate::lab::{
     GIB, Options,
     kube::{Flavour, Object, Write},
     manifests::{MARK, RECORD},
-    pool::{BOOTSTRAP, REPLACING, SOURCE, host_of},
+    pool::{BOOTSTRAP, MAX_SKEW, REBALANCE, REPLACING, SOURCE, host_of},
     pve::Guest,
 };
 
@@ -27,8 +27,7 @@ const THIRD_HOST: &str = "pv1-3";
 
 impl Truth {
     /// A pool with two Machines on the first host and one on the second, as the provider itself makes it.
-    fn with_a_pool(flavour: Flavour) -> Self {
-        let mut options = Options::with_a_source(flavour);
+    pub fn with_a_pool(mut options: Options) -> Self {
         options.pve.qdevice = true;
         let mut truth = Self::new(&options);
         truth.write(&Write::pool_hosts(Some("*")));
@@ -104,6 +103,19 @@ impl Truth {
         if let Some(group) = groups().find(lags) {
             return Some(format!("{} lacks an edit of the source", group.name()));
         }
+        let workers_on = |host: &String| {
+            let is_a_worker =
+                |guest: &Guest| guest.name.starts_with(SOURCE) && self.store.get("machines", &guest.name).is_some();
+            self.pve.on(host).filter(|(_, guest)| is_a_worker(guest)).count()
+        };
+        let sizes = BTreeSet::from_iter(self.pve.hosts.keys().map(workers_on));
+        let annotations = &source["metadata"]["annotations"];
+        let is_uneven = annotations[MAX_SKEW].is_string() && sizes.last()? - sizes.first()? > 1;
+        if is_uneven || annotations[REBALANCE].is_string() {
+            return Some(format!(
+                "the hosts have {sizes:?} workers, and the source {annotations}"
+            ));
+        }
         let version = &source["spec"]["template"]["spec"]["version"];
         groups().find_map(|group| self.why_it_is_unsettled(group, version))
     }
@@ -132,6 +144,9 @@ impl History {
             let strategy = json!({"spec": truth.store.flavour.strategy(surge, unavailable)});
             truth.write(&Write::patch("machinedeployments", SOURCE, strategy));
             truth.write(&Write::pool_version(VERSIONS[history.rng.usize(1..3)]));
+            if seed.is_multiple_of(3) {
+                truth.write(&Write::pool_max_skew(1));
+            }
         }
         for _ in 0..history.rng.usize(STEPS) {
             history.act_on_the_pool().await;
@@ -183,7 +198,6 @@ impl History {
                 let is_empty =
                     truth.pve.on(THIRD_HOST).count() == 1 && !truth.of_host_groups("machinedeployments").any(is_in_use);
                 if is_empty && truth.in_the_air == 0 {
-                    truth.judge.saw("host that left");
                     truth.pve.guests.retain(|_, guest| guest.host != THIRD_HOST);
                     truth.pve.hosts.remove(THIRD_HOST);
                 }
@@ -211,7 +225,7 @@ impl History {
         }
     }
 
-    async fn scan_and_wait(&mut self, seconds: u64) {
+    pub async fn scan_and_wait(&mut self, seconds: u64) {
         self.truth.lock().unwrap().reconcile_fully();
         self.replicas[0].catch_up(None);
         time::sleep(Duration::from_millis(100)).await;
@@ -246,7 +260,7 @@ impl History {
 
 #[test]
 fn pool_histories_lose_no_machine_and_come_to_rest() {
-    let starts = [Flavour::Current, Flavour::Legacy].map(Truth::with_a_pool);
+    let starts = [Flavour::Current, Flavour::Legacy].map(|flavour| Truth::with_a_pool(Options::with_a_source(flavour)));
     let history = |seed| History::of_a_pool(starts[seed as usize % starts.len()].clone(), seed);
     explore(
         40,
@@ -257,7 +271,7 @@ fn pool_histories_lose_no_machine_and_come_to_rest() {
             "newcomer undone",
             "group deleted",
             "further edit",
-            "host that left",
+            "move for the skew",
             "volume",
             "migration",
             "indestructible VM",

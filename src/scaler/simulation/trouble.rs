@@ -92,7 +92,10 @@ impl pve::Api for SimulatedPve {
                 let mut truth = self.0.lock().unwrap();
                 let now = truth.now();
                 let trouble = truth.trouble(truth.pve_spell);
-                let reply = truth.pve.get("pv1-1", path, query.unwrap_or_default(), now);
+                let mut hosts = truth.pve.hosts.iter();
+                let entry = hosts.find(|(_, host)| host.online).unwrap().0.clone();
+                let entry = if truth.loses_hosts { &entry } else { "pv1-1" };
+                let reply = truth.pve.get(entry, path, query.unwrap_or_default(), now);
                 let mut reply = reply.map(|data| json!({"data": data}).to_string());
                 if let (Some(Trouble::Garbled), Ok(body)) = (trouble, &mut reply) {
                     truth.judge.saw("garbled reply");

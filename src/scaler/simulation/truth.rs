@@ -37,6 +37,8 @@ pub struct Truth {
     pub pool_judge: Option<PoolJudge>,
     /// The second cluster, if one shares the hosts.
     pub neighbour: Option<&'static str>,
+    /// Any host may go, so the provider fails over to another's endpoint.
+    pub loses_hosts: bool,
     /// That the provider has tried.
     pub writes: u64,
     pub rng: Rng,
@@ -86,6 +88,7 @@ impl Truth {
             store: Store::new(options.flavour),
             pool_judge: None,
             neighbour: None,
+            loses_hosts: false,
             writes: 0,
             pve: options.pve.clone(),
             controllers: options.controllers.clone(),

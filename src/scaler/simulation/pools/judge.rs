@@ -12,7 +12,7 @@ use crate::{
     lab::{
         kube::{Object, Write},
         manifests::{DEPLOYMENT_LABEL, MARK, RECORD},
-        pool::{REBALANCE, REPLACING, host_of},
+        pool::{MAX_SKEW, REBALANCE, REPLACING, host_of},
     },
     scaler::simulation::{Truth, judge::spend},
 };
@@ -108,6 +108,12 @@ impl Truth {
         }
     }
 
+    /// Its operator has removed it.
+    pub fn excuse_removal(&mut self, machine: &str) {
+        self.pool_judge.as_mut().unwrap().approved.insert(machine.to_owned());
+        self.judge.named.insert(machine.to_owned());
+    }
+
     /// Judges what Cluster API and the garbage collector have deleted.
     pub fn check_pool(&mut self) {
         self.check_hazards();
@@ -140,11 +146,15 @@ impl Truth {
     /// Judges a change or a deletion of the provider's that has just landed.
     pub fn judge_pool_write(&mut self, method: &str, old: &Value, new: &Value) {
         let name = old.name();
-        let ends_a_rebalancing = old["spec"] == new["spec"]
-            && old["metadata"]["annotations"][REBALANCE].is_string()
-            && new["metadata"]["annotations"][REBALANCE].is_null();
+        let request = |group: &Value| group["metadata"]["annotations"][REBALANCE].is_string();
+        let may_ask = old["metadata"]["annotations"][MAX_SKEW].is_string();
+        let ends_a_rebalancing = request(old) && !request(new);
+        let begins_one = may_ask && !request(old) && request(new);
+        if begins_one {
+            self.judge.saw("move for the skew");
+        }
         assert!(
-            host_of(old).is_some() || ends_a_rebalancing,
+            host_of(old).is_some() || (old["spec"] == new["spec"] && (ends_a_rebalancing || begins_one)),
             "{name} is not ours to write to"
         );
         let is_approved = self.pool_judge.as_ref().unwrap().approved.contains(name);
