@@ -184,3 +184,20 @@ tests:
               summary: The upgrade of pool stuck has stopped replacing Machines.
               description: Run `pve-autoscaler status` to see what it waits for.
               runbook_url: docs/troubleshooting.md#upgrade-stuck
+
+  - name: a pool on one host alerts, but not for the time of a reboot
+    interval: 1m
+    input_series:
+      - series: pve_autoscaler_problems{cluster="lab1", group="piled", code="pool-concentrated"}
+        values: 1x70
+      - series: pve_autoscaler_problems{cluster="lab1", group="rebooting", code="pool-concentrated"}
+        values: 1x30 stale
+    alert_rule_test:
+      - alertname: PveAutoscalerPoolConcentrated
+        eval_time: 61m
+        exp_alerts:
+          - exp_labels: {severity: warning, cluster: lab1, group: piled}
+            exp_annotations:
+              summary: The loss of one host would more than halve pool piled.
+              description: Run `pve-autoscaler rebalance piled`, or give the pool a pool-max-skew.
+              runbook_url: docs/troubleshooting.md#pool-concentrated

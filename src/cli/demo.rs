@@ -17,6 +17,7 @@ use crate::{
     },
     model::{
         base::units::count,
+        observed::pool::POOL_MAX_SKEW,
         views::{
             pool::{PoolHostReport, PoolReport},
             report::Report,
@@ -103,6 +104,11 @@ impl Demo {
             "5. The version of {SOURCE} becomes {NEW_VERSION}, and pv1-1 is still full."
         ))?;
         self.upgrade().await?;
+
+        self.heading(&format!(
+            "6. Most of the pool is on one host, so {SOURCE} gets {POOL_MAX_SKEW}: \"1\"."
+        ))?;
+        self.even_out().await?;
         self.tables().await?;
         Ok(say(&format!("VMs refused: {}.", self.lab.refused().len()))?)
     }
@@ -218,6 +224,23 @@ impl Demo {
             "   Never fewer than {} workers were ready.",
             self.style.paint(Tone::Good, &fewest_ready.to_string())
         ))?)
+    }
+
+    async fn even_out(&self) -> anyhow::Result<()> {
+        self.lab.kube.write(Write::pool_max_skew(1)).await;
+        self.scan_until("the hosts with room are even", |pool| {
+            let with_room = || {
+                pool.hosts
+                    .iter()
+                    .filter(|host| host.headroom > 0)
+                    .map(|host| host.machines)
+            };
+            pool.moves.is_none() && with_room().max() <= with_room().min().map(|fewest| fewest + 1)
+        })
+        .await;
+        self.wait_for_readings().await;
+        say("   The provider moves one worker at a time, each once its replacement is ready.")?;
+        self.show_pool().await
     }
 
     /// Until the provider shows exactly the workers that PVE has.

@@ -83,6 +83,17 @@ groups:
           description: "Run `pve-autoscaler status` to see what it waits for."
           runbook_url: "docs/troubleshooting.md#upgrade-stuck"
 
+      # Longer than a host takes to be drained, rebooted and rebalanced.
+      - alert: PveAutoscalerPoolConcentrated
+        expr: max by (cluster, group) (pve_autoscaler_problems{code="pool-concentrated"}) > 0
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: "The loss of one host would more than halve pool {{ $labels.group }}."
+          description: "Run `pve-autoscaler rebalance {{ $labels.group }}`, or give the pool a pool-max-skew."
+          runbook_url: "docs/troubleshooting.md#pool-concentrated"
+
       # A standby replica reports 0. The window keeps this firing for a while after the pods have gone.
       - alert: PveAutoscalerCANotCalling
         expr: time() - max by (cluster) (max_over_time(pve_autoscaler_last_refresh_timestamp_seconds[1h])) > 300
