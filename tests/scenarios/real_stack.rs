@@ -30,7 +30,10 @@ async fn cluster_with(mut options: Options) -> (Lab, Managers) {
         lab.add_namespace(neighbour).await;
         managers::create_secrets(&lab, neighbour).await;
     }
-    for object in options.objects() {
+    let objects = options.objects();
+    *lab.pve() = options.pve;
+    lab.controllers().ccm = options.controllers.ccm;
+    for object in objects {
         lab.kube.create(object).await;
     }
     expect_control_plane(&lab).await;

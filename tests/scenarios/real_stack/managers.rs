@@ -66,7 +66,7 @@ impl Managers {
         ];
 
         for (project, crds, port) in [("capi", "CAPI_CRDS", capi_port), ("capmox", "CAPMOX_CRDS", CAPMOX_PORT)] {
-            let manifests = source_tree(crds).join("config/webhook/manifests.yaml");
+            let manifests = supplied(crds).join("../../webhook/manifests.yaml");
             webhooks::register(&lab, project, &manifests, port, &authority).await;
         }
         webhooks::expect_in_force(&lab).await;
@@ -80,9 +80,11 @@ impl Managers {
     }
 }
 
-/// The variable names a project's `config/crd/bases`.
+/// The variable names a project's `config/crd/bases`, which Cluster API has kept under `core` since 1.14.
 fn source_tree(variable: &str) -> PathBuf {
-    supplied(variable).join("../../..")
+    let crds = supplied(variable);
+    let root = crds.ancestors().find(|folder| folder.join("go.mod").exists());
+    root.unwrap().to_owned()
 }
 
 fn all_definitions() -> Vec<Value> {
