@@ -28,7 +28,7 @@ use crate::model::{
     resolve::{
         adoption,
         pools::{
-            ActivePool, Pool, PoolState, Role,
+            ActivePool, Pool, PoolMember, PoolState, Role,
             drafts::{Draft, PoolHost},
         },
     },
@@ -245,7 +245,21 @@ fn is_spent(group: &NodeGroup, pool: &Pool, world: &World) -> bool {
         || deployment.meta.deleting
         || deployment.meta.unreadable.is_some()
         || deployment.annotations.contains_key(POOL_HOSTS);
-    is_over && is_empty && !is_left_alone
+    is_over && is_empty && !is_left_alone && !is_needed_to_remember(group, pool, world)
+}
+
+/// Once the template's host is lost, only the host groups know the template's name. If all of those are on hosts that
+/// have left, they stay until a host with a copy has its group.
+fn is_needed_to_remember(group: &NodeGroup, pool: &Pool, world: &World) -> bool {
+    let pve = &world.pve;
+    let original = pool.active().and_then(|active| active.original.as_ref());
+    let will_go_on_remembering = |member: &PoolMember| {
+        let is_on_a_host = member.host.as_ref().is_some_and(|host| !pve.has_left(host));
+        is_on_a_host && member.deployment.known_template().is_some()
+    };
+    original.is_some_and(|original| pve.is_lost(&original.host))
+        && group.deployment.known_template().is_some()
+        && !pool.members.iter().any(will_go_on_remembering)
 }
 
 /// The Machines of earlier revisions. Those of a host that has left PVE can never be replaced, and hold nothing up.

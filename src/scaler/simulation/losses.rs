@@ -139,7 +139,13 @@ impl History {
         let leftover = groups
             .find(|group| HOSTS.contains(&host_of(group).unwrap()))
             .map(Object::name);
-        assert_eq!(leftover, None, "a retired host's group is left");
+        // With no other group, it is what remembers the template's name.
+        let has_an_image = truth.living_hosts().iter().any(|host| truth.could_clone_to(host));
+        assert_eq!(
+            leftover.filter(|_| has_an_image),
+            None,
+            "a retired host's group is left"
+        );
         drop(groups);
         std::mem::take(&mut truth.judge.seen)
     }
