@@ -98,7 +98,14 @@ fn spread(minimum: u32, mut shares: Vec<Share<'_>>) {
     fill(&mut shares, &mut left, |share| share.size);
     fill(&mut shares, &mut left, |share| share.size.saturating_add(share.room));
     for share in shares {
-        share.group.settings.min = share.floor;
+        // A size can include a VM that is only claimed so far, as a move's is just before its patch. A floor under
+        // that VM would have cluster-autoscaler order a second one.
+        let asks_for_a_node = share.floor > share.size;
+        share.group.settings.min = if asks_for_a_node {
+            share.floor
+        } else {
+            share.floor.min(share.group.target())
+        };
     }
 }
 

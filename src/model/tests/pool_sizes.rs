@@ -92,6 +92,14 @@ fn the_minimum_is_spread_by_where_nodes_are_and_where_they_fit() {
                 [0, 4],
             ),
             (
+                "a move from there has claimed its room",
+                |w| {
+                    (0..4).for_each(|_| w.grow(&w.on("pv2"), Joined));
+                    w.claimed_replicas.insert(key(&w.on("pv1")), 1);
+                },
+                [0, 3],
+            ),
+            (
                 "the source has three on the first",
                 |w| (0..3).for_each(|_| w.grow(POOL, Joined)),
                 [0, 1],
