@@ -1,6 +1,8 @@
 //! The one place that wires the adapters to each other, and supervises their tasks.
 
 mod pod_events;
+pub mod questions;
+mod reader;
 pub mod server;
 mod session;
 mod settings;
@@ -8,5 +10,6 @@ mod startup;
 mod supervisor;
 mod workloads;
 
+pub use reader::Reader;
 pub use session::Session;
 pub use settings::{ServerSettings, Settings};

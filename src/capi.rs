@@ -14,7 +14,7 @@ mod watch;
 
 #[cfg(all(test, feature = "lab"))]
 pub use api::HttpRequest;
-pub use api::{Api, GroupWrite, Scaling, Scope, Transport};
+pub use api::{Api, GroupWrite, ProviderPod, Scaling, Scope, Transport};
 pub use clock::ServerClock;
 pub use connection::Connection;
 pub use resources::{Need, needs, needs_of, pod_event_needs};

@@ -12,8 +12,11 @@ mod output;
 mod plan;
 mod progress;
 mod rebalance;
+mod remote;
 mod settings;
+mod sources;
 mod status;
+mod surroundings;
 mod values;
 mod why;
 
@@ -22,12 +25,12 @@ use std::{
     process::ExitCode,
 };
 
-use clap::{CommandFactory, Parser, error::ErrorKind};
+use clap::{FromArgMatches, error::ErrorKind};
 use tracing_subscriber::EnvFilter;
 
 use crate::{
     app::{self, Settings},
-    model::plan::fitting::VmSize,
+    model::{plan::fitting::VmSize, views::planning::Question},
 };
 use args::{Cli, Command, LogFormat};
 
@@ -45,18 +48,21 @@ pub fn run() -> ExitCode {
 }
 
 fn execute() -> anyhow::Result<ExitCode> {
-    let cli = Cli::try_parse().map_err(|error| {
-        if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
-            error.exit();
-        }
-        let text = error.to_string();
-        let lines = text
-            .lines()
-            .map(str::trim)
-            .take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
-        let cause = Vec::from_iter(lines.filter(|line| !line.is_empty())).join(" ");
-        Usage(format!("{} (see --help)", cause.trim_start_matches("error: ")))
-    })?;
+    let matches = Cli::definition().try_get_matches();
+    let cli = matches
+        .and_then(|matches| Cli::from_arg_matches(&matches))
+        .map_err(|error| {
+            if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
+                error.exit();
+            }
+            let text = error.to_string();
+            let lines = text
+                .lines()
+                .map(str::trim)
+                .take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
+            let cause = Vec::from_iter(lines.filter(|line| !line.is_empty())).join(" ");
+            Usage(format!("{} (see --help)", cause.trim_start_matches("error: ")))
+        })?;
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     // Snapshots are built on the blocking pool, and gRPC has a thread of its own. The rest is light.
     let runtime = tokio::runtime::Builder::new_multi_thread()
@@ -78,53 +84,39 @@ async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
             start_logging(log_format, "info");
             app::server::run(settings, server).await?;
         }
-        Command::Status {
-            source,
-            group,
-            server,
-            output,
-        } => {
-            status::run(source, server, group, output).await?;
-        }
-        Command::Doctor { source, output } => {
-            return doctor::run(Settings::for_reading(source)?, output).await;
-        }
-        Command::Why { pod, output, source } => why::run(Settings::for_reading(source)?, &pod, output).await?,
-        Command::Cordon { host, source } => hosts::cordon(Settings::for_hosts(source)?, &host).await?,
-        Command::Uncordon { host, source } => hosts::uncordon(Settings::for_hosts(source)?, &host).await?,
-        Command::Drain {
-            host,
-            force,
-            progress,
-            source,
-        } => return drain::run(Settings::for_hosts(source)?, &host, force, progress).await,
+        Command::Status { status, ask } => status::run(ask, status).await?,
+        Command::Doctor { wide, output, ask } => return doctor::run(ask, wide, output).await,
+        Command::Why { pod, output, ask } => why::run(ask, pod, output).await?,
+        Command::Cordon { host, ask } => hosts::cordon(ask, host.as_str().into()).await?,
+        Command::Uncordon { host, ask } => hosts::uncordon(ask, host.as_str().into()).await?,
+        Command::Drain { drain, ask } => return drain::run(ask, drain).await,
         Command::Rebalance {
-            pool, progress, source, ..
-        } => {
-            return rebalance::run(Settings::for_reading(source)?, pool.as_deref(), progress).await;
-        }
+            pool, progress, ask, ..
+        } => return rebalance::run(ask, pool, progress).await,
         Command::Plan {
             cpus,
             memory,
             without_host,
             output,
-            source,
+            ask,
         } => {
-            let size = VmSize { vcpus: cpus, memory };
-            plan::run(Settings::for_hosts(source)?, size, without_host.as_deref(), output).await?;
+            let question = Question {
+                size: VmSize { vcpus: cpus, memory },
+                without_host: without_host.as_deref().map(Into::into),
+                ..Question::default()
+            };
+            plan::run(ask, question, output).await?;
         }
         Command::Generate {
-            source,
             from,
             capacity_annotations,
-        } => {
-            generate::run(Settings::for_reading(source)?, &from, capacity_annotations).await?;
-        }
+            ask,
+        } => generate::run(ask, from, capacity_annotations).await?,
         #[cfg(feature = "lab")]
         Command::Demo { keep } => demo::run(keep).await?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), env!("CARGO_PKG_NAME"), &mut script);
+            clap_complete::generate(shell, &mut Cli::definition(), env!("CARGO_PKG_NAME"), &mut script);
             output::print(&String::from_utf8_lossy(&script))?;
         }
     }

@@ -13,7 +13,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    pod_events,
+    Reader, pod_events, questions,
     session::Session,
     settings::{ServerSettings, Settings},
     startup,
@@ -135,7 +135,7 @@ async fn supervise(session: &mut Session) -> anyhow::Result<()> {
 /// Keeps trying for as long as the failure may pass.
 async fn review_rights(session: &Session) -> anyhow::Result<Vec<Need>> {
     loop {
-        match session.missing_rights(capi::needs()).await {
+        match session.reader().missing_rights(capi::needs()).await {
             Err(error)
                 if matches!(
                     error.downcast_ref(),
@@ -155,7 +155,17 @@ fn start_telemetry(session: &mut Session, journal: &Arc<Journal>, listener: TcpL
     let probed = session.cache.clone();
     let recent = journal.clone();
     let nothing_read = Snapshot::build(World::new(cache.policy.clone(), Timestamp::now()));
+    let reader = Reader {
+        journal: Some(journal.clone()),
+        ..session.reader()
+    };
+    let listing = reader.clone();
     let pages = http::Pages {
+        pending: Box::new(move || {
+            let reader = listing.clone();
+            Box::pin(async move { questions::why::pending_in_brief(&reader).await })
+        }),
+        answer: questions::answering(reader),
         metrics: session.metrics.clone(),
         empty: Report::new(&nothing_read, Vec::new(), Timestamp::now()),
         report: Box::new(move || {

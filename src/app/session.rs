@@ -2,21 +2,18 @@
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::Context;
-use futures::future::try_join_all;
 use jiff::Timestamp;
 use tokio::time;
 
-use super::{Settings, startup, supervisor::Supervisor};
+use super::{Reader, Settings, startup, supervisor::Supervisor};
 use crate::{
-    capi::{self, Api, Connection, Need, Scope},
+    capi::{self, Api, Connection, Scope},
     model::{
         base::ids::ObjectKey,
-        groups::{member::Member, verdict::drain::rests_on_the_control_plane},
+        groups::verdict::drain::rests_on_the_control_plane,
         observed::{
             clocks::ApiClocks,
             inventory::{Change, Kind},
-            pve::VmLocation,
             world::AutoscalerHealth,
         },
         plan::{moves, pool},
@@ -31,8 +28,6 @@ use crate::{
 /// How long a command waits for a fault that may pass. It is long enough for a refusal to count as lasting.
 const COMMAND_PATIENCE: Duration = Duration::from_secs(10);
 
-const VMS_AT_ONCE: usize = 16;
-
 /// It is read again before each step that depends on it.
 const CONTROL_PLANE_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -44,22 +39,25 @@ pub struct Session {
     pub tasks: Supervisor,
     pub workload: Arc<Connection>,
     autoscaler_status: ObjectKey,
+    is_pve_unverified: bool,
 }
 
 impl Session {
     pub async fn start(settings: Settings) -> anyhow::Result<Self> {
         let metrics = Arc::new(Metrics::new()?);
+        let is_pve_unverified = settings.pve.insecure;
         let client = pve::Client::new(settings.pve, metrics.upstream_hook("pve"))?;
         let mut tasks = Supervisor::default();
-        let mut connect = async |kubeconfig| {
-            let connection = Arc::new(Connection::open(kubeconfig, metrics.upstream_hook("kubernetes")).await?);
+        let mut connect = async |kubeconfig, context| {
+            let connection =
+                Arc::new(Connection::open(kubeconfig, context, metrics.upstream_hook("kubernetes")).await?);
             let rotating = connection.clone();
             tasks.spawn("kubeconfig", async move { rotating.follow_rotation().await });
             anyhow::Ok(connection)
         };
-        let management = connect(settings.kubeconfig).await?;
+        let management = connect(settings.kubeconfig, settings.context).await?;
         let workload = match settings.workload_kubeconfig {
-            Some(path) => connect(Some(path)).await?,
+            Some(path) => connect(Some(path), None).await?,
             None => management.clone(),
         };
 
@@ -130,6 +128,7 @@ impl Session {
         tasks.spawn("control plane", follow_control_plane(api.clone(), cache.clone()));
         Ok(Self {
             autoscaler_status: settings.autoscaler_status,
+            is_pve_unverified,
             cache,
             api,
             poller,
@@ -193,38 +192,14 @@ impl Session {
         }
     }
 
-    /// Looks at the VMs and the pods of these Machines, as the provider will before it replaces one.
-    pub async fn examine<'a>(&self, snapshot: &Snapshot, members: impl Iterator<Item = &'a Member>) -> Arc<Snapshot> {
-        let members = Vec::from_iter(members);
-        self.read_vms(
-            members
-                .iter()
-                .filter_map(|member| member.vm_location(&snapshot.world.pve)),
-        )
-        .await;
-        let nodes = members.into_iter().filter_map(moves::survey_target);
-        scaler::survey(&self.api, &self.cache, nodes.collect()).await;
-        self.cache.publish()
-    }
-
-    /// The next snapshot has what would keep them from being destroyed.
-    pub async fn read_vms(&self, vms: impl Iterator<Item = VmLocation>) {
-        for some in Vec::from_iter(vms).chunks(VMS_AT_ONCE) {
-            self.poller.reread_vms(some).await;
+    pub fn reader(&self) -> Reader {
+        Reader {
+            cache: self.cache.clone(),
+            api: self.api.clone(),
+            poller: self.poller.clone(),
+            is_pve_unverified: self.is_pve_unverified,
+            journal: None,
         }
-    }
-
-    /// Those of these rights that our identity lacks.
-    pub async fn missing_rights(&self, needs: Vec<Need>) -> anyhow::Result<Vec<Need>> {
-        let allowed = try_join_all(needs.iter().map(|need| self.api.is_allowed(need)))
-            .await
-            .context("cannot review our own RBAC")?;
-        Ok(needs
-            .into_iter()
-            .zip(allowed)
-            .filter(|(_, allowed)| !allowed)
-            .map(|(need, _)| need)
-            .collect())
     }
 }
 

@@ -11,6 +11,7 @@ use crate::{
 pub struct Settings {
     pub policy: Policy,
     pub kubeconfig: Option<PathBuf>,
+    pub context: Option<String>,
     pub workload_kubeconfig: Option<PathBuf>,
     pub watch_timeout: Duration,
     /// cluster-autoscaler's status ConfigMap, in the workload cluster.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use futures::future::try_join;
 
-use super::Session;
+use super::Reader;
 use crate::{
     capi::{Api, Connection},
     model::{
@@ -20,8 +20,8 @@ use crate::{
     scaler,
 };
 
-impl Session {
-    /// `workers` are those of the cluster whose pods matter. The cache has their surveys afterwards.
+impl Reader {
+    /// `workers` are the cluster's Machines on the host. The cache has their surveys afterwards.
     pub async fn look_into(&self, cluster: &ObjectKey, workers: &[&Machine]) -> anyhow::Result<Workload> {
         let (api, nodes) = self.reach(cluster, workers).await?;
         let (volumes, claims) = try_join(api.list(Kind::Volume, None), api.list(Kind::VolumeClaim, None)).await?;

@@ -6,6 +6,7 @@ mod events;
 mod host_groups;
 mod moves;
 mod pods;
+mod providers;
 mod shared;
 
 use std::{collections::BTreeMap, sync::Arc};
@@ -23,7 +24,7 @@ use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json, value::RawValue};
 
-pub use self::host_groups::GroupWrite;
+pub use self::{host_groups::GroupWrite, providers::ProviderPod};
 use super::{
     parse::Parser,
     resources::{Need, Resource},

@@ -10,12 +10,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use futures::AsyncBufRead;
 use http::{
     Response, Uri,
     header::{DATE, RETRY_AFTER},
 };
+use k8s_openapi::api::core::v1::Pod;
 use kube::{
     Client, Config,
     client::ClientBuilder,
@@ -23,11 +24,18 @@ use kube::{
 };
 use parking_lot::Mutex;
 use secrecy::{ExposeSecret, SecretString};
-use tokio::{sync::watch, time};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    sync::watch,
+    time,
+};
 use tower::{BoxError, util::MapFutureLayer};
 
 use super::{ServerClock, Transport, api::HttpRequest};
-use crate::ports::{ApiError, Reply, RequestHook};
+use crate::{
+    model::base::ids::ObjectKey,
+    ports::{ApiError, Reply, RequestHook},
+};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
@@ -36,6 +44,8 @@ const FILE_CHECK_INTERVAL: Duration = Duration::from_secs(2);
 pub struct Connection {
     /// Kubeconfig files to merge. With none, the pod's service account is used.
     files: Vec<PathBuf>,
+    /// In place of their current context.
+    context: Option<String>,
     client: watch::Sender<Client>,
     fingerprint: Mutex<Vec<Vec<u8>>>,
     on_request: RequestHook,
@@ -43,13 +53,18 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub async fn open(kubeconfig: Option<PathBuf>, on_request: RequestHook) -> anyhow::Result<Self> {
+    pub async fn open(
+        kubeconfig: Option<PathBuf>,
+        context: Option<String>,
+        on_request: RequestHook,
+    ) -> anyhow::Result<Self> {
         let files = kubeconfig.map_or_else(default_files, |path| vec![path]);
         let fingerprint = Mutex::new(fingerprint(&files));
         let clock = Arc::default();
-        let client = watch::Sender::new(connect(&files, &clock).await?);
+        let client = watch::Sender::new(connect(&files, context.as_deref(), &clock).await?);
         Ok(Self {
             files,
+            context,
             client,
             fingerprint,
             on_request,
@@ -78,11 +93,30 @@ impl Connection {
         let clock = Arc::default();
         Ok(Self {
             files: Vec::new(),
+            context: None,
             client: watch::Sender::new(client(config, &clock)?),
             fingerprint: Mutex::default(),
             on_request: Arc::new(|_, _| {}),
             clock,
         })
+    }
+
+    pub fn is_a_pods_own(&self) -> bool {
+        self.files.is_empty()
+    }
+
+    /// Of the context, or else `default`.
+    pub fn namespace(&self) -> String {
+        self.client.borrow().default_namespace().to_owned()
+    }
+
+    /// A connection to a port on a pod's own loopback, as `kubectl port-forward` makes.
+    pub async fn forward(&self, pod: &ObjectKey, port: u16) -> Result<impl AsyncRead + AsyncWrite + use<>, ApiError> {
+        let client = self.client.borrow().clone();
+        let pods = kube::Api::<Pod>::namespaced(client, pod.namespace.as_deref().unwrap_or_default());
+        let mut forwarder = self.observed(pods.portforward(&pod.name, &[port])).await?;
+        let stream = forwarder.take_stream(port);
+        stream.ok_or_else(|| ApiError::Unknown(format!("port {port} was not forwarded")))
     }
 
     /// Fires when the credentials have been replaced.
@@ -97,7 +131,7 @@ impl Connection {
             let current = fingerprint(&self.files);
             let known = std::mem::replace(&mut *self.fingerprint.lock(), current.clone());
             if current != known {
-                match connect(&self.files, &self.clock).await {
+                match connect(&self.files, self.context.as_deref(), &self.clock).await {
                     Ok(client) => {
                         tracing::info!("the kubeconfig has changed, reconnecting");
                         self.client.send_replace(client);
@@ -186,8 +220,9 @@ fn fingerprint(files: &[PathBuf]) -> Vec<Vec<u8>> {
     paths.iter().map(|path| fs::read(path).unwrap_or_default()).collect()
 }
 
-async fn connect(files: &[PathBuf], clock: &Arc<ServerClock>) -> anyhow::Result<Client> {
+async fn connect(files: &[PathBuf], context: Option<&str>, clock: &Arc<ServerClock>) -> anyhow::Result<Client> {
     let config = match files.first() {
+        None if context.is_some() => bail!("--context needs a kubeconfig, and none was found; set --kubeconfig"),
         None => {
             Config::incluster().map_err(|_| anyhow!("no kubeconfig was found, and this is no pod; set --kubeconfig"))?
         }
@@ -200,6 +235,15 @@ async fn connect(files: &[PathBuf], clock: &Arc<ServerClock>) -> anyhow::Result<
                 merged = Kubeconfig::read_from(file)
                     .and_then(|config| merged.merge(config))
                     .map_err(invalid)?;
+            }
+            if let Some(context) = context {
+                let known = Vec::from_iter(merged.contexts.iter().map(|named| named.name.as_str()));
+                ensure!(
+                    known.contains(&context),
+                    "the kubeconfig has no context {context}; its contexts are: {}",
+                    known.join(", ")
+                );
+                merged.current_context = Some(context.to_owned());
             }
             let config = config_of(merged).await;
             config.map_err(|error| anyhow!("the kubeconfig {} cannot be used: {error}", first.display()))?

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
-use clap::{Arg, Args, Parser, Subcommand, ValueEnum};
+use clap::{Arg, Args, CommandFactory, Parser, Subcommand, ValueEnum};
 
 use super::values::{Percentage, Setting, flag};
 use crate::{
@@ -10,6 +10,9 @@ use crate::{
     model::base::{ids::ObjectKey, selector::Selector, units::Bytes},
     pve::Fingerprint,
 };
+
+const WHERE: &str = "Which cluster";
+const READING: &str = "Reading Kubernetes and PVE";
 
 /// A cluster-autoscaler provider for Cluster API on Proxmox VE that scales by the hosts' live capacity.
 #[derive(Parser)]
@@ -19,67 +22,90 @@ pub struct Cli {
     pub command: Command,
 }
 
+impl Cli {
+    /// With a kubeconfig, a command needs none of the flags for reading directly. So only `--help` has those.
+    pub fn definition() -> clap::Command {
+        let brief = |arg: Arg| {
+            let is_for_reading = arg.get_help_heading() == Some(READING);
+            arg.hide_short_help(is_for_reading).hide_env(!is_for_reading)
+        };
+        Self::command().mut_subcommands(|command| match command.get_name() {
+            "serve" => command,
+            _ => command.mut_args(brief),
+        })
+    }
+}
+
 #[derive(Subcommand)]
 pub enum Command {
     /// Serve cluster-autoscaler's externalgrpc protocol
+    #[command(after_help = "Example:\n  pve-autoscaler serve --cluster-name lab1 --pve-credentials-dir /etc/proxmox")]
     Serve {
         #[command(flatten)]
-        source: SourceArgs,
-        #[command(flatten)]
         server: ServerArgs,
-    },
-    /// Show each group's room, and what limits it
-    Status {
-        /// Show this group's limits in full
-        group: Option<String>,
-        /// Ask a running provider, such as http://localhost:8087
-        #[arg(long, value_name = "URL", env = "PVE_AUTOSCALER_SERVER", hide_env_values = true)]
-        server: Option<String>,
-        #[arg(short, long, value_enum, default_value_t)]
-        output: Output,
         #[command(flatten)]
         source: SourceArgs,
+    },
+    /// Show the problems, the pending pods, the pools and the hosts
+    #[command(
+        after_help = "Examples:\n  pve-autoscaler status --watch\n  pve-autoscaler status workers",
+        mut_arg("server", |arg| arg.env("PVE_AUTOSCALER_SERVER"))
+    )]
+    Status {
+        #[command(flatten)]
+        status: StatusArgs,
+        #[command(flatten)]
+        ask: AskArgs,
     },
     /// Check PVE, Kubernetes and each group, and say how to mend what is wrong
+    #[command(after_help = "Example:\n  pve-autoscaler doctor --context management")]
     Doctor {
+        /// Also list the checks that passed
+        #[arg(long)]
+        wide: bool,
+        /// The format
         #[arg(short, long, value_enum, default_value_t)]
         output: Output,
         #[command(flatten)]
-        source: SourceArgs,
+        ask: AskArgs,
     },
-    /// Say of each group why it adds no node for a pod
+    /// Say why pods get no node
+    #[command(after_help = "Examples:\n  pve-autoscaler why\n  pve-autoscaler why kube-system/coredns-0")]
     Why {
-        /// POD or NAMESPACE/POD, in the workload cluster
-        pod: String,
+        /// POD or NAMESPACE/POD, in the workload cluster [default: every pending pod]
+        pod: Option<String>,
+        /// The format
         #[arg(short, long, value_enum, default_value_t)]
         output: Output,
         #[command(flatten)]
-        source: SourceArgs,
+        ask: AskArgs,
     },
     /// Let no cluster make a VM on a host
+    #[command(after_help = "Example:\n  pve-autoscaler cordon pve2")]
     Cordon {
+        /// The PVE host to close
         host: String,
         #[command(flatten)]
-        source: SourceArgs,
+        ask: AskArgs,
     },
-    /// Replace every cluster's workers on a host with ones elsewhere, and say what stays
+    /// Replace every cluster's workers on a host with ones elsewhere, and say whether it may be rebooted
+    #[command(after_help = "Example:\n  pve-autoscaler drain pve2 && ssh root@pve2 reboot")]
     Drain {
-        host: String,
-        /// Drain it even if not all its workers fit elsewhere. Those stay
-        #[arg(long)]
-        force: bool,
         #[command(flatten)]
-        progress: ProgressArgs,
+        drain: DrainArgs,
         #[command(flatten)]
-        source: SourceArgs,
+        ask: AskArgs,
     },
     /// End a host's cordon or drain
+    #[command(after_help = "Example:\n  pve-autoscaler uncordon pve2")]
     Uncordon {
+        /// The PVE host to open
         host: String,
         #[command(flatten)]
-        source: SourceArgs,
+        ask: AskArgs,
     },
     /// Even a pool out over its hosts, once
+    #[command(after_help = "Example:\n  pve-autoscaler rebalance --all")]
     Rebalance {
         /// The name of the pool's source
         #[arg(required_unless_present = "all")]
@@ -90,9 +116,10 @@ pub enum Command {
         #[command(flatten)]
         progress: ProgressArgs,
         #[command(flatten)]
-        source: SourceArgs,
+        ask: AskArgs,
     },
     /// Say how many more workers fit, and whether a host's would fit on the rest
+    #[command(after_help = "Example:\n  pve-autoscaler plan --memory 16Gi --without-host pve2")]
     Plan {
         /// For workers with this many vCPUs
         #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..=8192))]
@@ -103,12 +130,14 @@ pub enum Command {
         /// As if this host were lost
         #[arg(long, value_name = "HOST")]
         without_host: Option<String>,
+        /// The format
         #[arg(short, long, value_enum, default_value_t)]
         output: Output,
         #[command(flatten)]
-        source: SourceArgs,
+        ask: AskArgs,
     },
     /// Print a node group for each PVE host that has none like the given one
+    #[command(after_help = "Example:\n  pve-autoscaler generate --from workers | kubectl apply -f -")]
     Generate {
         /// The MachineDeployment to copy
         #[arg(long, value_name = "MACHINEDEPLOYMENT")]
@@ -117,17 +146,22 @@ pub enum Command {
         #[arg(long)]
         capacity_annotations: bool,
         #[command(flatten)]
-        source: SourceArgs,
+        ask: AskArgs,
     },
     /// Watch the provider scale a simulated lab
     #[cfg(feature = "lab")]
+    #[command(after_help = "Example:\n  pve-autoscaler demo --keep")]
     Demo {
         /// Stay up afterwards, and print how to reach everything
         #[arg(long)]
         keep: bool,
     },
     /// Print a shell's completion script
-    Completions { shell: clap_complete::Shell },
+    #[command(after_help = "Example:\n  source <(pve-autoscaler completions bash)")]
+    Completions {
+        /// The shell that is to read it
+        shell: clap_complete::Shell,
+    },
 }
 
 impl Command {
@@ -192,18 +226,67 @@ pub struct ProgressArgs {
     pub timeout: Option<Duration>,
 }
 
+#[derive(Args)]
+pub struct StatusArgs {
+    /// Show this pool or group in full
+    pub name: Option<String>,
+    /// Show it again every two seconds
+    #[arg(short, long)]
+    pub watch: bool,
+    /// Also list every group, and the recent decisions
+    #[arg(long)]
+    pub wide: bool,
+    /// The format
+    #[arg(short, long, value_enum, default_value_t)]
+    pub output: Output,
+}
+
+#[derive(Args)]
+pub struct DrainArgs {
+    /// The PVE host to empty
+    pub host: String,
+    /// Begin even if not all its workers fit elsewhere. Those stay
+    #[arg(long)]
+    pub force: bool,
+    /// Succeed though a worker cannot leave, a task runs or a quorum would go
+    #[arg(long)]
+    pub accept_downtime: bool,
+    #[command(flatten)]
+    pub progress: ProgressArgs,
+    /// The format
+    #[arg(short, long, value_enum, default_value_t)]
+    pub output: Output,
+}
+
+/// Whom a command asks.
+#[derive(Args)]
+pub struct AskArgs {
+    /// Read Kubernetes and PVE without a provider; --help lists the flags for that
+    #[arg(long, help_heading = WHERE)]
+    pub direct: bool,
+    /// Ask the provider at this URL [default: found by its pod's labels]
+    #[arg(long, value_name = "URL", hide_env_values = true, help_heading = WHERE)]
+    pub server: Option<String>,
+    #[command(flatten)]
+    pub source: SourceArgs,
+}
+
 /// What to read, and how to judge it.
-#[derive(Args, Default)]
+#[derive(Args, Clone, Default)]
+#[command(next_help_heading = READING)]
 pub struct SourceArgs {
+    /// The Cluster API cluster [default for a command: the only one]
+    #[arg(long, value_name = "NAME", env = "PVE_AUTOSCALER_CLUSTER_NAME", help_heading = WHERE)]
+    pub cluster_name: Option<String>,
+    /// Its namespace [default for a command: the context's, or where it is]
+    #[arg(short, long, env = "PVE_AUTOSCALER_NAMESPACE", help_heading = WHERE)]
+    pub namespace: Option<String>,
+    /// The kubeconfig's context for the management cluster
+    #[arg(long, value_name = "NAME", env = "PVE_AUTOSCALER_CONTEXT", help_heading = WHERE)]
+    pub context: Option<String>,
     /// A YAML configuration file. Flags and the environment win over it
     #[arg(long, value_name = "FILE", env = "PVE_AUTOSCALER_CONFIG")]
     pub config: Option<PathBuf>,
-    /// The Cluster API cluster to scale
-    #[arg(long, value_name = "NAME", env = "PVE_AUTOSCALER_CLUSTER_NAME")]
-    pub cluster_name: Option<String>,
-    /// Its namespace [default: default]
-    #[arg(short, long, env = "PVE_AUTOSCALER_NAMESPACE")]
-    pub namespace: Option<String>,
     /// Also count the clusters of every other namespace
     #[arg(short = 'A', long, switch = "true", env = "PVE_AUTOSCALER_ALL_NAMESPACES")]
     pub all_namespaces: Option<bool>,
@@ -271,6 +354,27 @@ pub struct SourceArgs {
     /// cluster-autoscaler's status ConfigMap [default: kube-system/cluster-autoscaler-status]
     #[arg(long, value_name = "NAMESPACE/NAME", env = "PVE_AUTOSCALER_AUTOSCALER_STATUS", value_parser = flag::<ObjectKey>)]
     pub autoscaler_status: Option<ObjectKey>,
+}
+
+impl SourceArgs {
+    /// A flag that bears on the answer, and not only on the way to Kubernetes or PVE.
+    pub fn own_setting(&self) -> Option<&'static str> {
+        let settings = [
+            ("--config", self.config.is_some()),
+            ("--group-selector", self.group_selector.is_some()),
+            ("--region", self.region.is_some()),
+            ("--replacement-timeout", self.replacement_timeout.is_some()),
+            ("--pve-max-age", self.pve_max_age.is_some()),
+            ("--memory-reserve", self.memory_reserve.is_some()),
+            ("--ok-total-unready-count", self.ok_total_unready_count.is_some()),
+            (
+                "--max-total-unready-percentage",
+                self.max_total_unready_percentage.is_some(),
+            ),
+            ("--autoscaler-status", self.autoscaler_status.is_some()),
+        ];
+        settings.into_iter().find_map(|(flag, is_set)| is_set.then_some(flag))
+    }
 }
 
 #[derive(Args)]

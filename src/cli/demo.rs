@@ -4,6 +4,7 @@ use std::{env, time::Duration};
 
 use super::{
     output::{self, Style, Tone},
+    remote::Route,
     status,
 };
 use crate::{
@@ -118,7 +119,7 @@ impl Demo {
     }
 
     async fn report(&self) -> anyhow::Result<Report> {
-        status::fetch(&self.provider.http).await
+        Route::Url(self.provider.http.clone()).report().await
     }
 
     fn indented(lines: &[String]) -> std::io::Result<()> {
@@ -127,7 +128,10 @@ impl Demo {
     }
 
     async fn show_pool(&self) -> anyhow::Result<()> {
-        Ok(Self::indented(&status::text::pools(&self.report().await?, self.style))?)
+        Ok(Self::indented(&status::text::pools_by_host(
+            &self.report().await?,
+            self.style,
+        ))?)
     }
 
     async fn tables(&self) -> anyhow::Result<()> {
@@ -246,7 +250,7 @@ impl Demo {
     /// Until the provider shows exactly the workers that PVE has.
     async fn wait_for_readings(&self) {
         until("the provider has read the hosts", async || {
-            let Ok(report) = status::fetch(&self.provider.http).await else {
+            let Ok(report) = self.report().await else {
                 return false;
             };
             let pve = self.lab.pve();

@@ -1,150 +1,211 @@
-//! The `drain` command. It writes one entry of the ConfigMap, and each cluster's provider does the rest.
+//! The `drain` command. It writes one entry of a ConfigMap, and each cluster's provider does the rest.
 
-use std::{collections::BTreeMap, process::ExitCode, slice, sync::Arc, time::Duration};
+use std::{process::ExitCode, time::Duration};
 
-use futures::future::join_all;
+use anyhow::ensure;
+use serde::Serialize;
+use tokio::time::{self, Instant};
 
 use super::{
-    args::ProgressArgs,
-    hosts::{known_host, set_state, warn_of_blind_spots},
-    output::{exit_code, note, say},
+    args::{AskArgs, DrainArgs, Output},
+    hosts::Audience,
+    output::{self, Voice, exit_code, note},
     plan::describe,
     progress::{self, Ending, Standing},
+    sources::ask_all,
 };
 use crate::{
-    app::{Session, Settings},
+    app::questions::drain::{Evacuate, FollowDrain, JudgeReboot},
     model::{
         base::{ids::HostName, shell::quoted},
-        observed::{host_states::HostState, pve::VmLocation, world::World},
-        plan::evacuation::{Departure, evacuate},
-        resolve::residents::residents,
-        snapshot::Snapshot,
-        views::drain::{Occupancy, Progress, dependents, quorum_warning},
+        observed::host_states::HostState,
+        plan::evacuation::Evacuation,
+        views::{
+            drain::{Occupancy, Progress, Worker},
+            quorum::LostQuorum,
+            reboot::Reboot,
+        },
     },
 };
 
-/// For our own watch to show our write.
-const WATCH_PATIENCE: Duration = Duration::from_secs(30);
+/// A provider that is called takes a drain up well within this.
+const TIME_TO_NOTICE: Duration = Duration::from_secs(20);
+/// Between fresh readings of a host that is only finishing a task.
+const TASK_INTERVAL: Duration = Duration::from_secs(2);
 
-pub async fn run(settings: Settings, host: &str, force: bool, progress: ProgressArgs) -> anyhow::Result<ExitCode> {
-    let mut session = Session::start(settings).await?;
-    let snapshot = session.synced().await?;
-    let host = known_host(&snapshot.world, host)?;
-    let world = examine(&session, &snapshot, &host).await;
-    warn_of_blind_spots(&world);
+/// The format of `drain -o json`.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Outcome<'a> {
+    host: &'a HostName,
+    dry_run: bool,
+    /// What was expected beforehand.
+    #[serde(flatten)]
+    evacuation: &'a Evacuation,
+    /// The command's exit code is 0.
+    ok: bool,
+    /// No worker is on the host.
+    drained: bool,
+    /// A reboot would hit nothing at all.
+    safe: bool,
+    stays: Vec<String>,
+    quorums: &'a [LostQuorum],
+    warnings: Vec<String>,
+}
 
-    let (evacuation, _) = evacuate(&world, &host, Departure::Drain);
-    describe(&host, &evacuation).iter().try_for_each(|line| say(line))?;
-    if progress.dry_run || progress.no_wait {
-        for warning in dependents(&world, &host)
-            .into_iter()
-            .chain(quorum_warning(&world, &host))
-        {
-            note(&format!("warning: {warning}"));
+pub async fn run(args: AskArgs, drain: DrainArgs) -> anyhow::Result<ExitCode> {
+    let voice = match drain.output {
+        Output::Table => Voice::Stdout,
+        Output::Json | Output::Yaml => Voice::Stderr,
+    };
+    let host = HostName::from(drain.host.as_str());
+    let mut audience = Audience::gather(args, host.clone()).await?;
+    audience.expect_host()?;
+    audience.expect_to_reach_all().await?;
+
+    let (evacuation, before) = rehearse(&mut audience).await?;
+    describe(&host, &evacuation)
+        .iter()
+        .try_for_each(|line| voice.say(line))?;
+    let finish = |reboot: &Reboot, ok: bool| {
+        reboot
+            .warnings()
+            .iter()
+            .for_each(|warning| note(&format!("warning: {warning}")));
+        let outcome = Outcome {
+            host: &host,
+            dry_run: drain.progress.dry_run,
+            evacuation: &evacuation,
+            ok,
+            drained: reboot.occupancy.is_drained(),
+            safe: reboot.is_safe(),
+            stays: reboot.what_stays(),
+            quorums: &reboot.quorums,
+            warnings: reboot.warnings(),
+        };
+        if voice == Voice::Stderr {
+            output::emit(&outcome, drain.output, |_| Vec::new())?;
         }
-    }
-    if progress.dry_run {
-        return Ok(exit_code(evacuation.fits()));
+        anyhow::Ok(exit_code(ok))
+    };
+
+    let lacks_room = evacuation.stranded.iter().any(|stranded| stranded.lacks_room);
+    let will_do = evacuation.fits() || (drain.accept_downtime && !lacks_room);
+    if drain.progress.dry_run {
+        return finish(
+            &before,
+            will_do && (drain.accept_downtime || !before.would_cost_a_quorum_needlessly()),
+        );
     }
     // Running it again only follows the drain, so that needs no --force.
-    anyhow::ensure!(
-        evacuation.fits() || force || world.declared_state(&host) == HostState::Draining,
-        "not every worker can be moved, so nothing was changed; mend that, or use --force to move those that can"
-    );
-    set_state(&session, &host, HostState::Draining).await?;
-    if progress.no_wait {
-        return Ok(ExitCode::SUCCESS);
+    if !will_do && !drain.force && !audience.has(HostState::Draining) {
+        let code = finish(&before, false);
+        note(
+            "error: not every worker can be moved, so nothing was changed; mend that, or use --force to move those that can",
+        );
+        return code;
+    }
+    audience.tell(HostState::Draining, voice).await?;
+    if drain.progress.no_wait {
+        return finish(&before, true);
     }
 
-    let seen = session.wait(|snapshot| snapshot.world.is_draining(&host));
-    if let Ok(result) = tokio::time::timeout(WATCH_PATIENCE, seen).await {
-        result?;
-    }
-    let ending = progress::follow(&mut session, progress.timeout, |snapshot| standing(snapshot, &host)).await?;
-    anyhow::ensure!(
-        session.cache.snapshot().world.is_draining(&host),
+    let began = Instant::now();
+    let look = async || standing(&mut audience, began.elapsed(), drain.accept_downtime).await;
+    let ending = progress::follow(drain.progress.timeout, voice, look).await?;
+    let standings = ask_all(&mut audience.sources, || FollowDrain { host: host.clone() }).await?;
+    ensure!(
+        standings.iter().all(|standing| standing.is_draining),
         "{host} is no longer draining, so its other workers stay"
     );
-    let is_drained = ending != Ending::Interrupted && conclude(&session, &host).await?;
-    if !is_drained {
-        say(&format!(
-            "The drain goes on. `pve-autoscaler uncordon {}` ends it.",
-            quoted(&host)
-        ))?;
-    }
-    Ok(exit_code(is_drained))
+    let after = judge(&mut audience).await?;
+    let may_go_on = ending != Ending::Interrupted && after.may_go_on(drain.accept_downtime);
+    conclusion(&host, &after, may_go_on)
+        .iter()
+        .try_for_each(|line| voice.say(line))?;
+    finish(&after, may_go_on)
 }
 
-/// The world with all that can keep one of the host's workers: its VM, its volumes and its pods.
-async fn examine(session: &Session, snapshot: &Snapshot, host: &HostName) -> World {
-    let mut workers = Vec::from_iter(residents(&snapshot.world, &snapshot.machines));
-    workers.retain(|resident| resident.host == host && !resident.machine.control_plane);
-    let vmids = workers.iter().filter_map(|worker| worker.proxmox_machine.vmid);
-    session
-        .read_vms(vmids.map(|vmid| VmLocation {
-            host: host.clone(),
-            vmid,
-        }))
-        .await;
-
-    let mut by_cluster = BTreeMap::<_, Vec<_>>::new();
-    for machine in workers
-        .iter()
-        .map(|worker| worker.machine)
-        .filter(|machine| machine.node_ref.is_some())
-    {
-        by_cluster.entry(&machine.cluster).or_default().push(machine);
-    }
-    let looks = join_all(
-        by_cluster
+/// Each cluster gets the room that those before it leave.
+async fn rehearse(audience: &mut Audience) -> anyhow::Result<(Evacuation, Reboot)> {
+    let (mut evacuation, mut reboot, mut taken) = (Evacuation::default(), Reboot::default(), Vec::new());
+    for source in &mut audience.sources {
+        let question = Evacuate {
+            host: audience.host.clone(),
+            taken: taken.clone(),
+        };
+        let rehearsed = source.ask(question).await?;
+        rehearsed
+            .warnings
             .iter()
-            .map(|(cluster, machines)| session.look_into(cluster, machines)),
-    )
-    .await;
-    let mut world = session.cache.world();
-    for (cluster, look) in by_cluster.into_keys().zip(looks) {
-        match look {
-            Ok(workload) => drop(world.workloads.insert(cluster.clone(), Arc::new(workload))),
-            Err(error) => note(&format!(
-                "warning: a volume or a pod may keep a worker of cluster {cluster}, which was not checked: {error:#}. \
-                 --workload-kubeconfig gives another way in."
-            )),
+            .for_each(|warning| note(&format!("warning: {warning}")));
+        evacuation.add(rehearsed.evacuation);
+        reboot = reboot.merge(rehearsed.reboot);
+        taken.extend(rehearsed.taken);
+    }
+    for worker in reboot.occupancy.workers.iter().filter(|worker| !worker.is_first_hand) {
+        evacuation.strand(
+            &worker.cluster,
+            "no provider of that cluster was asked, or none is running",
+        );
+    }
+    Ok((evacuation, reboot))
+}
+
+async fn judge(audience: &mut Audience) -> anyhow::Result<Reboot> {
+    let host = &audience.host;
+    let answers = ask_all(&mut audience.sources, || JudgeReboot { host: host.clone() }).await?;
+    Ok(answers.into_iter().fold(Reboot::default(), Reboot::merge))
+}
+
+async fn standing(audience: &mut Audience, elapsed: Duration, accepts_downtime: bool) -> anyhow::Result<Standing> {
+    let host = audience.host.clone();
+    let answers = audience.ask_all_again(|| FollowDrain { host: host.clone() }).await?;
+    let is_current = answers.iter().all(|answer| answer.is_current);
+    let is_draining = answers.iter().all(|answer| answer.is_draining);
+    let occupancy = answers.into_iter().map(|answer| answer.occupancy);
+    let occupancy = occupancy.fold(Occupancy::default(), Occupancy::merge);
+
+    let is_worth_saying = |worker: &&Worker| worker.progress != Progress::Unnoticed || elapsed >= TIME_TO_NOTICE;
+    let details = occupancy.workers.iter().filter(is_worth_saying);
+    let mut standing = Standing {
+        left: occupancy.workers.iter().map(|worker| worker.machine.clone()).collect(),
+        is_moving: is_current && occupancy.has(Progress::Moving),
+        is_over: !occupancy.may_change() || !is_draining,
+        details: details
+            .map(|worker| format!("{}: {}", worker.machine, worker.detail))
+            .collect(),
+    };
+    // A backup, or the destruction of the last VM, is often over in a moment.
+    if is_draining && occupancy.is_drained() && !accepts_downtime {
+        standing.details = judge(audience).await?.tasks;
+        if !standing.details.is_empty() {
+            standing.is_over = false;
+            time::sleep(TASK_INTERVAL).await;
         }
     }
-    world
+    Ok(standing)
 }
 
-fn standing(snapshot: &Snapshot, host: &HostName) -> Standing {
-    let occupancy = Occupancy::of(snapshot, host);
-    let details = occupancy
-        .workers
-        .iter()
-        .map(|worker| format!("{}: {}", worker.machine, worker.detail));
-    Standing {
-        left: occupancy.workers.len(),
-        is_moving: occupancy.has(Progress::Moving),
-        is_over: !occupancy.may_change() || !snapshot.world.is_draining(host),
-        details: details.collect(),
-    }
-}
-
-/// Says what stays, by a fresh reading. Returns whether the host holds no worker.
-async fn conclude(session: &Session, host: &HostName) -> anyhow::Result<bool> {
-    session.poller.reread(slice::from_ref(host)).await;
-    let snapshot = session.cache.publish();
-    let occupancy = Occupancy::of(&snapshot, host);
-    let stays = occupancy.what_stays();
-    let dependents = dependents(&snapshot.world, host);
-    if stays.is_empty() && !dependents.is_empty() {
-        say(&format!("{host} is empty."))?;
+fn conclusion(host: &HostName, reboot: &Reboot, may_go_on: bool) -> Vec<String> {
+    let stays = reboot.what_stays();
+    let mut lines = vec![if reboot.is_safe() {
+        format!("{host} is empty, and safe to reboot.")
     } else if stays.is_empty() {
-        say(&format!("{host} is empty, and safe to reboot."))?;
+        format!("{host} is empty.")
     } else {
-        say(&format!("Still on {host}:"))?;
-        stays.iter().try_for_each(|line| say(&format!("  {line}")))?;
+        format!("Still on {host}:")
+    }];
+    lines.extend(stays.iter().map(|line| format!("  {line}")));
+    if !may_go_on {
+        let why = match reboot.occupancy.is_drained() {
+            true => "Do not reboot it yet, unless you --accept-downtime.",
+            false => "The drain goes on.",
+        };
+        lines.push(format!(
+            "{why} `pve-autoscaler uncordon {}` ends the drain.",
+            quoted(host)
+        ));
     }
-    for warning in dependents.into_iter().chain(quorum_warning(&snapshot.world, host)) {
-        note(&format!("warning: {warning}"));
-    }
-    Ok(occupancy.is_drained())
+    lines
 }

@@ -77,6 +77,23 @@ pub fn say(line: &str) -> io::Result<()> {
     print(&(plain(line) + "\n"))
 }
 
+/// Where a command tells of its progress. With `-o json`, standard output is for the result alone.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Voice {
+    Stdout,
+    Stderr,
+}
+
+impl Voice {
+    pub fn say(self, line: &str) -> io::Result<()> {
+        match self {
+            Self::Stdout => say(line)?,
+            Self::Stderr => note(line),
+        }
+        Ok(())
+    }
+}
+
 pub fn exit_code(is_success: bool) -> ExitCode {
     if is_success {
         ExitCode::SUCCESS
@@ -91,9 +108,17 @@ pub fn note(line: &str) {
 }
 
 pub fn emit<T: Serialize>(value: &T, format: Output, table: impl FnOnce(Style) -> Vec<String>) -> anyhow::Result<()> {
-    Ok(print(&match format {
+    Ok(print(&render(value, format, table)?)?)
+}
+
+pub fn render<T: Serialize>(
+    value: &T,
+    format: Output,
+    table: impl FnOnce(Style) -> Vec<String>,
+) -> anyhow::Result<String> {
+    Ok(match format {
         Output::Table => table(Style::of_stdout()).join("\n") + "\n",
         Output::Json => serde_json::to_string_pretty(value)? + "\n",
         Output::Yaml => serde_saphyr::to_string(value)?,
-    })?)
+    })
 }

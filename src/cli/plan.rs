@@ -2,26 +2,25 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{bail, ensure};
+use anyhow::bail;
 
 use super::{
     Usage,
-    args::Output,
-    hosts::{known_host, warn_of_blind_spots},
+    args::{AskArgs, Output},
     output::{self, Style, Tone, columns, plain},
+    sources::{self, Asking, Source},
 };
 use crate::{
-    app::{Session, Settings},
+    app::questions::plan::Plan,
     model::{
         base::{
             ids::HostName,
             units::{Bytes, counted},
         },
         plan::{
-            evacuation::Evacuation,
-            fitting::{MOST_COUNTED, VmSize},
+            evacuation::{Evacuation, TakenByLoss},
+            fitting::MOST_COUNTED,
         },
-        resolve::residents::clusters_here,
         views::planning::{Answer, Question, Room, Share},
     },
 };
@@ -29,32 +28,65 @@ use crate::{
 /// PVE makes no smaller VM.
 const LEAST_MEMORY: Bytes = Bytes(16 << 20);
 
-pub async fn run(settings: Settings, size: VmSize, without_host: Option<&str>, format: Output) -> anyhow::Result<()> {
-    if size.memory.is_some_and(|memory| memory < LEAST_MEMORY) {
-        return Err(Usage(format!("no VM is that small; give --memory {LEAST_MEMORY} or more")).into());
+pub async fn run(args: AskArgs, question: Question, format: Output) -> anyhow::Result<()> {
+    if question.size.memory.is_some_and(|memory| memory < LEAST_MEMORY) {
+        bail!(Usage(format!(
+            "no VM is that small; give --memory {LEAST_MEMORY} or more"
+        )));
     }
-    let mut session = Session::start(settings).await?;
-    let world = &session.synced().await?.world;
-    let resources = &world.pve.resources;
-    ensure!(
-        resources.get().is_some(),
-        "cannot read PVE: {}; see `pve-autoscaler doctor`",
-        resources.why_not()
-    );
-    warn_of_blind_spots(world);
-    let named = &world.policy.cluster;
-    if !named.name.is_empty() && clusters_here(world).all(|cluster| cluster != named) {
-        let known = Vec::from_iter(clusters_here(world).map(ToString::to_string));
-        bail!(
-            "there is no cluster {named} on these hosts; the clusters are: {}",
-            known.join(", ")
+    let mut asking = Asking::new(args)?;
+    let mut sources = sources::of_hosts(&mut asking, question.without_host.as_ref()).await?;
+    let mut answer = ask_in_turn(&mut sources, &question).await?;
+
+    // Every cluster counts for the loss of a host, but only the named one is asked about.
+    if let Some(name) = &asking.target.name {
+        let named = Vec::from_iter(
+            sources
+                .iter()
+                .map(Source::cluster)
+                .filter(|cluster| *cluster.name == **name),
         );
+        if named.is_empty() {
+            let known = Vec::from_iter(sources.iter().map(|source| source.cluster().to_string()));
+            bail!(
+                "no provider of a cluster {name} is running; the clusters are: {}",
+                known.join(", ")
+            );
+        }
+        answer
+            .room
+            .retain(|room| named.iter().any(|cluster| cluster.to_string() == room.cluster));
+    }
+    output::emit(&answer, format, |style| lines(&question, &answer, style))
+}
+
+/// After a loss, each cluster gets the room that those before it leave.
+async fn ask_in_turn(sources: &mut [Source], question: &Question) -> anyhow::Result<Answer> {
+    let after = |others: Vec<&TakenByLoss>| {
+        let mut question = question.clone();
+        for (host, taken) in others.into_iter().flatten() {
+            question.taken.entry(host.clone()).or_default().extend_from_slice(taken);
+        }
+        Plan(question)
+    };
+    let (mut answer, mut takings) = (Answer::default(), Vec::new());
+    for source in sources.iter_mut() {
+        let planned = source.ask(after(takings.iter().collect())).await?;
+        answer.add(planned.answer);
+        takings.push(planned.taken);
     }
 
-    let without_host = without_host.map(|host| known_host(world, host)).transpose()?;
-    let question = Question { size, without_host };
-    let answer = Answer::new(world, &question);
-    output::emit(&answer, format, |style| lines(&question, &answer, style))
+    // The room that is left without a host is known only once every cluster has had its turn.
+    if question.without_host.is_some() && sources.len() > 1 {
+        answer.room.clear();
+        for (place, source) in sources.iter_mut().enumerate() {
+            let others = takings.iter().take(place).chain(takings.iter().skip(place + 1));
+            answer
+                .room
+                .extend(source.ask(after(others.collect())).await?.answer.room);
+        }
+    }
+    Ok(answer)
 }
 
 fn lines(question: &Question, answer: &Answer, style: Style) -> Vec<String> {

@@ -5,95 +5,82 @@ use std::process::ExitCode;
 use anyhow::{Context, bail};
 
 use super::{
-    args::ProgressArgs,
-    output::{exit_code, say},
+    args::{AskArgs, ProgressArgs},
+    output::{Voice, exit_code, say},
     progress::{self, Ending, Standing},
+    sources::{self, Asking, Source},
 };
 use crate::{
-    app::{Session, Settings},
+    app::questions::rebalance::{FollowMoves, PlanMoves, PoolPlan},
+    capi::Api,
     model::{
-        groups::group::NodeGroup,
         observed::{
-            inventory::Change,
+            inventory::Kind,
             moves::{REBALANCE, Rebalance},
+            objects::ObjectMeta,
         },
         plan::{
-            rebalance::{self, PlannedMove, Rebalancing},
+            rebalance::{PlannedMove, Rebalancing},
             replacement::WaitReason,
         },
-        resolve::pools::Pool,
-        snapshot::Snapshot,
-        views::pool::Moves,
     },
-    ports::Observer,
 };
 
-/// One pool's moves.
+/// One pool's moves, once they have been asked for.
 struct Work<'a> {
-    pool: &'a Pool,
-    moves: Vec<PlannedMove>,
+    plan: &'a PoolPlan,
+    moves: &'a [PlannedMove],
+    question: FollowMoves,
 }
 
 /// With no name, of every pool that has not ended.
-pub async fn run(settings: Settings, name: Option<&str>, progress: ProgressArgs) -> anyhow::Result<ExitCode> {
-    let mut session = Session::start(settings).await?;
-    let snapshot = session.synced().await?;
-    let groups = chosen(&snapshot, name)?
-        .into_iter()
-        .flat_map(|pool| snapshot.groups_of(pool));
-    let snapshot = session.examine(&snapshot, groups.flat_map(NodeGroup::staying)).await;
+pub async fn run(args: AskArgs, name: Option<String>, progress: ProgressArgs) -> anyhow::Result<ExitCode> {
+    let mut asking = Asking::new(args)?;
+    let mut source = sources::of_cluster(&mut asking).await?;
+    let plans = source.ask(PlanMoves { pool: name.clone() }).await?;
 
-    // The pools share the hosts, so each is planned on what the others leave.
-    let mut world = snapshot.world.clone();
-    let mut work = Vec::new();
+    let mut wanted = Vec::new();
     let mut is_complete = true;
-    for pool in chosen(&snapshot, name)? {
-        match rebalance::plan(&Snapshot::build(world.clone()), pool) {
-            Ok((plan, after)) => {
+    for plan in &plans {
+        match &plan.rebalancing {
+            Ok(rebalancing) => {
                 if name.is_none() {
-                    say(&format!("Pool {}:", pool.name))?;
+                    say(&format!("Pool {}:", plan.pool))?;
                 }
-                describe(&plan).iter().try_for_each(|line| say(line))?;
-                work.extend((!plan.moves.is_empty()).then_some(Work {
-                    pool,
-                    moves: plan.moves,
-                }));
-                world = after;
+                describe(rebalancing).iter().try_for_each(|line| say(line))?;
+                wanted.extend((!rebalancing.moves.is_empty()).then_some((plan, &rebalancing.moves)));
             }
-            Err(why) if name.is_some() => bail!(why),
+            Err(why) if name.is_some() => bail!(why.clone()),
             Err(why) => {
-                say(&format!("Pool {} is left as it is: {why}.", pool.name))?;
+                say(&format!("Pool {} is left as it is: {why}.", plan.pool))?;
                 is_complete = false;
             }
         }
     }
-    if progress.dry_run || work.is_empty() {
+    if progress.dry_run || wanted.is_empty() {
         return Ok(exit_code(is_complete));
     }
 
-    for work in &work {
-        work.request(&session).await?;
+    let mut work = Vec::new();
+    for (plan, moves) in wanted {
+        let requested = Work::request(&asking.surroundings().await?.api, plan, moves).await;
+        work.push(requested.with_context(|| format!("cannot annotate MachineDeployment {}", plan.pool))?);
     }
     if progress.no_wait {
         return Ok(exit_code(is_complete));
     }
-    let ending = progress::follow(&mut session, progress.timeout, |snapshot| standing(snapshot, &work)).await?;
+    let look = async || {
+        let standing = standing(&mut source, &work).await;
+        if standing.is_err() {
+            source.find_again(&asking.target).await;
+        }
+        standing
+    };
+    let ending = progress::follow(progress.timeout, Voice::Stdout, look).await?;
     for work in &work {
-        is_complete &= work.conclude(&session.cache.snapshot(), ending)?;
+        is_complete &= work.conclude(&mut source, ending).await?;
     }
     Ok(exit_code(is_complete))
-}
-
-fn chosen<'a>(snapshot: &'a Snapshot, name: Option<&str>) -> anyhow::Result<Vec<&'a Pool>> {
-    let is_chosen = |pool: &&Pool| name.map_or(!pool.has_ended(), |name| pool.name == name);
-    let pools = Vec::from_iter(snapshot.pools.iter().filter(is_chosen));
-    let known = Vec::from_iter(snapshot.pools.iter().map(|pool| pool.name.as_str()));
-    match name {
-        _ if !pools.is_empty() => Ok(pools),
-        Some(name) if !known.is_empty() => bail!("there is no pool {name}; the pools are: {}", known.join(", ")),
-        Some(name) => bail!("there is no pool {name}, nor any other; docs/pools.md says how to make one"),
-        None => bail!("there is no pool to rebalance; docs/pools.md says how to make one"),
-    }
 }
 
 fn describe(plan: &Rebalancing) -> Vec<String> {
@@ -111,56 +98,60 @@ fn describe(plan: &Rebalancing) -> Vec<String> {
     moved.chain(kept).chain([outcome]).collect()
 }
 
-fn standing(snapshot: &Snapshot, work: &[Work<'_>]) -> Standing {
-    let moves = work
-        .iter()
-        .filter_map(|work| Moves::new(snapshot.pool(&work.pool.name)?, snapshot));
-    let moves = Vec::from_iter(moves);
-    Standing {
-        left: work.iter().map(|work| work.still_there(snapshot).count()).sum(),
-        is_moving: moves
-            .iter()
-            .filter_map(|moves| moves.waiting_for)
-            .any(WaitReason::is_routine),
-        is_over: work.iter().all(|work| work.is_over(snapshot)),
-        details: moves.into_iter().map(|moves| moves.detail).collect(),
+async fn standing(source: &mut Source, work: &[Work<'_>]) -> anyhow::Result<Standing> {
+    let mut standing = Standing {
+        is_over: true,
+        ..Standing::default()
+    };
+    for work in work {
+        let of_pool = source.ask(work.question.clone()).await?;
+        let waiting_for = of_pool.moves.as_ref().and_then(|moves| moves.waiting_for);
+        standing.left.extend(of_pool.left.iter().map(ToString::to_string));
+        standing.is_moving |= of_pool.is_current && waiting_for.is_some_and(WaitReason::is_routine);
+        standing.is_over &= of_pool.is_over;
+        // A step that is merely due is no news.
+        let waiting = of_pool.moves.filter(|_| waiting_for.is_some());
+        standing.details.extend(waiting.map(|moves| moves.detail));
     }
+    Ok(standing)
 }
 
-impl Work<'_> {
-    async fn request(&self, session: &Session) -> anyhow::Result<()> {
-        let cannot = || format!("cannot annotate MachineDeployment {}", self.pool.name);
-        let moves = self.moves.iter().cloned();
-        let moves = moves.map(|planned| (planned.machine, planned.name, planned.to));
-        let request = Rebalance::new(session.cache.management_now(), moves);
-        let source = self.pool.origin().with_context(cannot)?;
-        let written = session.api.request_rebalance(source, &request).await;
-        session.cache.observe(Change::Put(written.with_context(cannot)?));
-        session.cache.publish();
-        Ok(())
-    }
-
-    fn still_there(&self, snapshot: &Snapshot) -> impl Iterator<Item = &PlannedMove> {
-        let moves = self.moves.iter();
-        moves.filter(|planned| snapshot.member(&planned.machine).is_some())
-    }
-
-    fn is_over(&self, snapshot: &Snapshot) -> bool {
-        let source = snapshot.pool(&self.pool.name).and_then(Pool::origin);
-        let is_requested = source.is_some_and(|source| snapshot.world.rebalance(source).is_some());
-        let mut members = self
-            .moves
+impl<'a> Work<'a> {
+    async fn request(api: &Api, plan: &'a PoolPlan, moves: &'a [PlannedMove]) -> anyhow::Result<Self> {
+        let source = plan.source.clone().filter(|(key, _)| key.is_well_formed());
+        let (key, uid) = source.context("it is gone")?;
+        let source = ObjectMeta {
+            key,
+            uid,
+            ..ObjectMeta::default()
+        };
+        let entries = moves
             .iter()
-            .filter_map(|planned| snapshot.member(&planned.machine));
-        !members.any(|(_, member)| is_requested || member.is_being_removed())
+            .cloned()
+            .map(|planned| (planned.machine, planned.name, planned.to));
+        api.discover(Kind::MachineDeployment).await?;
+        let written = api
+            .request_rebalance(&source, &Rebalance::new(plan.at, entries))
+            .await?;
+        let question = FollowMoves {
+            pool: plan.pool.clone(),
+            machines: moves.iter().map(|planned| planned.machine.clone()).collect(),
+            written: written.meta().resource_version.clone(),
+        };
+        Ok(Self { plan, moves, question })
     }
 
     /// Returns whether every worker was moved.
-    fn conclude(&self, snapshot: &Snapshot, ending: Ending) -> std::io::Result<bool> {
-        let name = &self.pool.name;
-        let left = Vec::from_iter(self.still_there(snapshot).map(|planned| planned.name.as_str()));
+    async fn conclude(&self, source: &mut Source, ending: Ending) -> anyhow::Result<bool> {
+        let name = &self.plan.pool;
+        let still_there = source.ask(self.question.clone()).await?.left;
+        let left = self
+            .moves
+            .iter()
+            .filter(|planned| still_there.contains(&planned.machine));
+        let left = Vec::from_iter(left.map(|planned| planned.name.as_str()));
         say(&match ending {
-            _ if left.is_empty() && self.pool.has_ended() => {
+            _ if left.is_empty() && self.plan.has_ended => {
                 format!("Pool {name} has had its workers moved back to its source.")
             }
             _ if left.is_empty() => format!("Pool {name} is rebalanced."),

@@ -3,6 +3,7 @@
 use std::{
     env,
     net::{Ipv4Addr, SocketAddr},
+    path::PathBuf,
     time::Duration,
 };
 
@@ -25,10 +26,34 @@ fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.trim().is_empty())
 }
 
-fn load(args: &SourceArgs) -> anyhow::Result<Config> {
+pub fn load(args: &SourceArgs) -> anyhow::Result<Config> {
     args.config
         .as_deref()
         .map_or_else(|| Ok(Config::default()), Config::load)
+}
+
+/// What the operator has said of which cluster is meant. A command finds out the rest.
+#[derive(Clone, Default)]
+pub struct Target {
+    pub kubeconfig: Option<PathBuf>,
+    pub context: Option<String>,
+    pub name: Option<String>,
+    pub namespace: Option<String>,
+    pub shared_namespace: Option<String>,
+}
+
+impl Target {
+    pub fn new(args: &SourceArgs, file: &Config) -> Self {
+        let given =
+            |flag: &Option<String>, key: &Option<String>| flag.clone().or(key.clone()).filter(|text| !text.is_empty());
+        Self {
+            kubeconfig: args.kubeconfig.clone().or(file.kubeconfig.0.clone()),
+            context: given(&args.context, &None),
+            name: given(&args.cluster_name, &file.cluster_name.0),
+            namespace: given(&args.namespace, &file.namespace.0),
+            shared_namespace: given(&args.shared_namespace, &file.shared_namespace.0),
+        }
+    }
 }
 
 /// Providers that each went by their own namespace would never meet, and nothing would show it.
@@ -44,16 +69,14 @@ fn require_shared_namespace(args: &SourceArgs, file: &Config) -> Result<(), Usag
 
 impl Settings {
     /// For a command about one cluster.
-    pub fn for_reading(args: SourceArgs) -> anyhow::Result<Self> {
-        let file = load(&args)?;
+    pub fn for_reading(args: SourceArgs, file: Config) -> anyhow::Result<Self> {
         let mut settings = Self::merge(args, file)?;
         settings.policy.read_all_hosts = true;
         Ok(settings)
     }
 
     /// For a command about the hosts. It needs no cluster's name, and looks at every namespace unless it is told not to.
-    pub fn for_hosts(mut args: SourceArgs) -> anyhow::Result<Self> {
-        let file = load(&args)?;
+    pub fn for_hosts(mut args: SourceArgs, file: Config) -> anyhow::Result<Self> {
         args.all_namespaces = args.all_namespaces.or(Some(true));
         let mut settings = Self::merge_for_any_cluster(args, file)?;
         settings.policy.read_all_hosts = true;
@@ -83,17 +106,12 @@ impl Settings {
     }
 
     fn merge_for_any_cluster(args: SourceArgs, file: Config) -> Result<Self, Usage> {
+        let target = Target::new(&args, &file);
         let pve = file.pve.unwrap_or_default();
-        let cluster = args.cluster_name.or(file.cluster_name.0).unwrap_or_default();
-        let namespace = args.namespace.or(file.namespace.0).filter(|name| !name.is_empty());
-
-        let mut policy = Policy::new(&cluster, namespace.as_deref().unwrap_or("default"));
+        let cluster = target.name.unwrap_or_default();
+        let mut policy = Policy::new(&cluster, target.namespace.as_deref().unwrap_or("default"));
         policy.all_namespaces = args.all_namespaces.or(file.all_namespaces.0).unwrap_or(false);
-        let shared_namespace = args
-            .shared_namespace
-            .or(file.shared_namespace.0)
-            .filter(|name| !name.is_empty());
-        policy.shared_namespace = shared_namespace.unwrap_or(policy.shared_namespace);
+        policy.shared_namespace = target.shared_namespace.unwrap_or(policy.shared_namespace);
         policy.selector = args.group_selector.or(file.group_selector.0).unwrap_or_default();
         policy.region = args.region.or(file.region.0).filter(|region| !region.is_empty());
         policy.startup_taints = file.startup_taints.0;
@@ -140,7 +158,8 @@ impl Settings {
             .map_err(|why| Usage(why.to_owned()))?;
         Ok(Self {
             policy,
-            kubeconfig: args.kubeconfig.or(file.kubeconfig.0),
+            kubeconfig: target.kubeconfig,
+            context: target.context,
             workload_kubeconfig: args.workload_kubeconfig.or(file.workload_kubeconfig.0),
             watch_timeout: args
                 .watch_timeout

@@ -2,85 +2,106 @@
 
 pub mod text;
 
-use std::time::Duration;
+use std::{
+    io::{self, IsTerminal},
+    time::Duration,
+};
 
-use anyhow::{Context, ensure};
-use jiff::Timestamp;
+use anyhow::Context;
+use tokio::time;
 
 use super::{
-    args::{Output, SourceArgs},
-    output,
+    args::{AskArgs, StatusArgs},
+    output::{self, Style},
+    remote::{NotLocal, Route},
+    sources::{self, Asking, Source, ask_all},
 };
-use crate::app::{Session, Settings};
-use crate::model::views::report::{Overview, Report};
+use crate::{
+    app::questions::status::{Status, StatusOfAll},
+    model::views::report::{GroupReport, Overview, Report},
+};
 
-pub async fn run(
-    source: SourceArgs,
-    server: Option<String>,
-    group: Option<String>,
-    format: Output,
-) -> anyhow::Result<()> {
-    // A provider reports only its own cluster, and its pod has -A in the environment.
-    if source.all_namespaces == Some(true) && group.is_none() && server.is_none() {
-        let mut session = Session::start(Settings::for_hosts(source)?).await?;
-        let snapshot = session.synced().await?;
-        super::hosts::warn_of_blind_spots(&snapshot.world);
-        let overview = Overview::new(&snapshot, Timestamp::now());
-        return output::emit(&overview, format, |style| text::every_cluster(&overview, style));
-    }
-    let mut report = match server {
-        Some(url) => fetch(&url)
-            .await
-            .context("cannot get the status from --server; give the provider's HTTP address")?,
-        None => {
-            let mut session = Session::start(Settings::for_reading(source)?).await?;
-            Report::new(&*session.synced().await?, Vec::new(), Timestamp::now())
-        }
-    };
-    match group {
-        None => output::emit(&report, format, |style| text::overview(&report, style)),
-        Some(name) => {
-            narrow(&mut report, &name)?;
-            output::emit(&report, format, |style| {
-                report
-                    .groups
-                    .iter()
-                    .flat_map(|group| text::detail(&report, group, style))
-                    .collect()
-            })
-        }
-    }
+const WATCH_INTERVAL: Duration = Duration::from_secs(2);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+enum Subject {
+    Cluster(Source),
+    /// A provider with `--public-status`, which shows us only that.
+    Public(Route),
+    EveryCluster(Vec<Source>),
 }
 
-pub async fn fetch(server: &str) -> anyhow::Result<Report> {
-    let scheme = if server.contains("://") { "" } else { "http://" };
-    let url = format!(
-        "{scheme}{}/status.json",
-        server.trim_end_matches("/status.json").trim_end_matches('/')
-    );
-    let client = reqwest::Client::builder().no_proxy().timeout(Duration::from_secs(10));
-    // Plain HTTP must work in an image that has no system roots.
-    let client = if url.starts_with("http://") {
-        client.tls_certs_only([])
+pub async fn run(args: AskArgs, status: StatusArgs) -> anyhow::Result<()> {
+    let is_of_all = args.source.all_namespaces == Some(true) && status.name.is_none();
+    let mut asking = Asking::new(args)?;
+    // The provider's pod has -A in its environment, and asks its own provider by --server.
+    let mut subject = if is_of_all && asking.server.is_none() {
+        Subject::EveryCluster(sources::of_hosts(&mut asking, None).await?)
     } else {
-        client
+        match (sources::of_cluster(&mut asking).await, &asking.server) {
+            (Err(error), Some(url)) if error.is::<NotLocal>() => Subject::Public(Route::Url(url.clone())),
+            (source, _) => Subject::Cluster(source?),
+        }
     };
-    let response = client
-        .build()?
-        .get(url)
-        .send()
-        .await
-        .map_err(reqwest::Error::without_url)?;
-    let status = response.status();
-    let body = response.text().await.map_err(reqwest::Error::without_url)?;
-    ensure!(
-        status.is_success(),
-        "{status}: {}",
-        body.chars().take(200).collect::<String>().trim()
-    );
-    Ok(serde_json::from_str(&body)?)
+    let mut shown = subject.render(&status).await?;
+    if !status.watch {
+        return Ok(output::print(&shown)?);
+    }
+
+    // Unlike `print`, this ends when the reader has gone.
+    let opening = if io::stdout().is_terminal() { CLEAR_SCREEN } else { "" };
+    while io::Write::write_all(&mut io::stdout(), format!("{opening}{shown}\n").as_bytes()).is_ok() {
+        time::sleep(WATCH_INTERVAL).await;
+        shown = match subject.render(&status).await {
+            Ok(text) => text,
+            Err(error) => {
+                for source in subject.sources() {
+                    source.find_again(&asking.target).await;
+                }
+                output::plain(&format!("error: {error:#}"))
+            }
+        };
+    }
+    Ok(())
 }
 
+impl Subject {
+    fn sources(&mut self) -> &mut [Source] {
+        match self {
+            Self::Cluster(source) => std::slice::from_mut(source),
+            Self::Public(_) => &mut [],
+            Self::EveryCluster(sources) => sources,
+        }
+    }
+
+    async fn render(&mut self, status: &StatusArgs) -> anyhow::Result<String> {
+        let mut report = match self {
+            Self::Cluster(source) => source.ask(Status {}).await?,
+            Self::Public(route) => route.report().await?,
+            Self::EveryCluster(sources) => {
+                let mut all = Overview::default();
+                ask_all(sources, || StatusOfAll {})
+                    .await?
+                    .into_iter()
+                    .for_each(|one| all.add(one));
+                return output::render(&all, status.output, |style| {
+                    text::every_cluster(&all, status.wide, style)
+                });
+            }
+        };
+        if let Some(name) = &status.name {
+            narrow(&mut report, name)?;
+        }
+        let lines = |style: Style| match (&status.name, report.groups.as_slice()) {
+            (Some(_), [_, _, ..]) => text::pool_in_full(&report, style),
+            (Some(_), [group]) => text::detail(&report, group, style),
+            _ => text::overview(&report, status.wide, style),
+        };
+        output::render(&report, status.output, lines)
+    }
+}
+
+/// The group of that name comes first. A pool's source has the pool's other groups after it.
 fn narrow(report: &mut Report, name: &str) -> anyhow::Result<()> {
     let group = report
         .groups
@@ -94,16 +115,26 @@ fn narrow(report: &mut Report, name: &str) -> anyhow::Result<()> {
             Vec::from_iter(report.groups.iter().map(|g| &*g.name)).join(", ")
         ),
     })?;
-    report.hosts.retain(|host| group.hosts.contains(&host.name));
+    let is_of_its_pool = |other: &&GroupReport| other.name != group.name && other.pool.as_ref() == Some(&group.name);
+    let groups = Vec::from_iter(
+        [&group]
+            .into_iter()
+            .chain(report.groups.iter().filter(is_of_its_pool))
+            .cloned(),
+    );
+    let is_kept = |name: &String| groups.iter().any(|group| group.name == *name);
+    report
+        .hosts
+        .retain(|host| groups.iter().any(|group| group.hosts.contains(&host.name)));
     report
         .problems
-        .retain(|problem| problem.group.as_ref() == Some(&group.name));
-    report.decisions.retain(|decision| decision.group == group.name);
-    report.kept.retain(|kept| kept.group == group.name);
+        .retain(|problem| problem.group.as_ref().is_some_and(is_kept));
+    report.decisions.retain(|decision| is_kept(&decision.group));
+    report.kept.retain(|kept| is_kept(&kept.group));
     report.skipped.clear();
     report
         .pools
         .retain(|pool| pool.name == group.name || Some(&pool.name) == group.pool.as_ref());
-    report.groups = vec![group];
+    report.groups = groups;
     Ok(())
 }

@@ -82,12 +82,10 @@ impl Setting for Percentage {
 
 impl Setting for ObjectKey {
     fn parse(text: &str) -> Result<Self, String> {
-        let is_name =
-            |name: &str| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
-        let parts = text
+        let key = text
             .split_once('/')
-            .filter(|(namespace, name)| is_name(namespace) && is_name(name));
-        let key = parts.map(|(namespace, name)| Self::namespaced(namespace, name));
+            .map(|(namespace, name)| Self::namespaced(namespace, name));
+        let key = key.filter(Self::is_well_formed);
         expect(
             key,
             text,

@@ -1,55 +1,68 @@
-//! The `why` command: each group's answer to one pod.
+//! The `why` command: each group's answer to one pod, or what keeps all the pending ones waiting.
 
-use anyhow::{Context, bail};
+use anyhow::bail;
 
 use super::{
     Usage,
-    args::Output,
+    args::{AskArgs, Output},
     output::{self, Style, Tone, columns, plain},
+    sources::{self, Asking},
 };
 use crate::{
-    app::{Session, Settings},
+    app::questions::why::{ExplainPending, ExplainPod},
     model::{
         base::ids::ObjectKey,
-        views::why::{Verdict, Why},
+        views::{
+            pending::Pending,
+            why::{Answer, Outlook, Why},
+        },
     },
-    ports::ApiError,
 };
 
-pub async fn run(settings: Settings, pod: &str, format: Output) -> anyhow::Result<()> {
-    let key = key_of(pod).ok_or_else(|| Usage(format!("{pod:?} is no pod's name; give POD or NAMESPACE/POD")))?;
-    let mut session = Session::start(settings).await?;
-    let snapshot = session.synced().await?;
-    let pod = match session.api.pod(&key).await {
-        Err(ApiError::NotFound(_)) => {
-            bail!("there is no pod {key}; give it as NAMESPACE/POD, and check --workload-kubeconfig")
-        }
-        read => read.with_context(|| format!("cannot read pod {key} in the workload cluster"))?,
+pub async fn run(args: AskArgs, pod: Option<String>, format: Output) -> anyhow::Result<()> {
+    let mut asking = Asking::new(args)?;
+    let Some(text) = pod else {
+        let pending = sources::of_cluster(&mut asking).await?.ask(ExplainPending {}).await?;
+        return output::emit(&pending, format, |style| of_pending(&pending, style));
     };
-    let why = Why::new(&snapshot, &pod);
-    output::emit(&why, format, |style| lines(&why, style))
+    let (namespace, name) = text.split_once('/').unwrap_or(("default", &text));
+    let pod = ObjectKey::namespaced(namespace, name);
+    if !pod.is_well_formed() {
+        bail!(Usage(format!("{text:?} is no pod's name; give POD or NAMESPACE/POD")));
+    }
+    if asking.server.is_none() {
+        expect_a_clusters_namespace(&mut asking, name).await?;
+    }
+    let why = sources::of_cluster(&mut asking).await?.ask(ExplainPod { pod }).await?;
+    output::emit(&why, format, |style| of_pod(&why, style))
 }
 
-/// Both parts go into a URL.
-fn key_of(text: &str) -> Option<ObjectKey> {
-    let (namespace, name) = text.split_once('/').unwrap_or(("default", text));
-    let is_a_name = |part: &str| {
-        part.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && part
-                .chars()
-                .all(|c| c.is_ascii_alphanumeric() || matches!(c, '-' | '.'))
+/// By `kubectl`'s habit, `-n` would be the pod's.
+async fn expect_a_clusters_namespace(asking: &mut Asking, pod: &str) -> anyhow::Result<()> {
+    let Some(namespace) = asking.target.namespace.clone() else {
+        return Ok(());
     };
-    (is_a_name(namespace) && is_a_name(name)).then(|| ObjectKey::namespaced(namespace, name))
+    let clusters = &asking.surroundings().await?.clusters;
+    let is_there = |cluster: &ObjectKey| cluster.namespace.as_deref() == Some(&namespace);
+    if !clusters.is_empty() && !clusters.iter().any(is_there) {
+        bail!(Usage(format!(
+            "-n is the Cluster's namespace, and {namespace} has none; name the pod as {namespace}/{pod}"
+        )));
+    }
+    Ok(())
 }
 
-fn lines(why: &Why, style: Style) -> Vec<String> {
+fn of_pod(why: &Why, style: Style) -> Vec<String> {
     let pod = &why.pod;
-    let has = |verdict| why.groups.iter().any(|answer| answer.verdict == verdict);
-    let headline = match &why.node {
-        Some(node) => format!("Pod {pod} has the Node {node} already. For another like it:"),
-        None if has(Verdict::CanGrow) => format!("A node can be added for pod {pod}. If none is, read its Events."),
-        None if has(Verdict::Blocked) => format!("The groups that could take pod {pod} have no room."),
-        None => format!("No group's Node is known to take pod {pod}."),
+    let headline = match (&why.node, why.outlook) {
+        (Some(node), _) => format!("Pod {pod} has the Node {node} already. For another like it:"),
+        (None, Outlook::CanGrow) => format!("A node can be added for pod {pod}. If none is, read its Events."),
+        (None, Outlook::CannotTell) => format!(
+            "Cannot tell whether a new node would take pod {pod}, as {}.",
+            why.doubt()
+        ),
+        (None, Outlook::NoRoom) => format!("The groups that could take pod {pod} have no room."),
+        (None, Outlook::NoFit) => format!("No group's Node is known to take pod {pod}."),
     };
     let header = ["GROUP", "ANSWER", "DETAIL"].map(String::from).to_vec();
     let rows = why
@@ -59,12 +72,43 @@ fn lines(why: &Why, style: Style) -> Vec<String> {
     let mut lines = vec![style.paint(Tone::Bold, &headline)];
     lines.extend(columns([header].into_iter().chain(rows)));
     lines.push(String::new());
-    for answer in why.groups.iter().filter(|answer| !answer.fix.is_empty()) {
-        let line = plain(&format!("{}: {}", answer.cause(), answer.fix));
-        if !lines.contains(&line) {
-            lines.push(line);
+    lines.extend(fixes(&why.groups));
+    lines.push(plain(&format!("Not judged: {}.", why.not_judged.join(", "))));
+    lines
+}
+
+fn of_pending(pending: &Pending, style: Style) -> Vec<String> {
+    let mut lines = vec![style.paint(Tone::Bold, &pending.headline())];
+    for cause in &pending.causes {
+        lines.extend([
+            String::new(),
+            style.paint(Tone::Warn, &format!("{}: {}", cause.who(), cause.summary)),
+        ]);
+        // A pool's host groups mostly turn a pod down in the same words.
+        let details = cause.groups.iter().map(|answer| {
+            plain(&format!(
+                "{}: {}",
+                answer.pool.as_ref().unwrap_or(&answer.group),
+                answer.detail
+            ))
+        });
+        let explained = distinct(details).into_iter().chain(fixes(&cause.groups));
+        lines.extend(explained.map(|line| format!("  {line}")));
+    }
+    lines
+}
+
+fn fixes(answers: &[Answer]) -> Vec<String> {
+    let with_a_fix = answers.iter().filter(|answer| !answer.fix.is_empty());
+    distinct(with_a_fix.map(|answer| plain(&format!("{}: {}", answer.cause(), answer.fix))))
+}
+
+fn distinct(lines: impl Iterator<Item = String>) -> Vec<String> {
+    let mut distinct = Vec::new();
+    for line in lines {
+        if !distinct.contains(&line) {
+            distinct.push(line);
         }
     }
-    lines.push(format!("Not judged: {}.", why.not_judged.join(", ")));
-    lines
+    distinct
 }

@@ -2,6 +2,7 @@
 
 mod client;
 mod embedded;
+pub mod port_forward;
 pub mod proxy;
 mod real;
 pub mod store;

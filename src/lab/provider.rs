@@ -8,17 +8,20 @@ use std::{
     process::{Child, Command, ExitStatus, Stdio},
 };
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{
     Lab,
     caller::Caller,
     eventually,
-    kube::{Object, http_client},
+    kube::{Object, Write, http_client},
     manifests::CLUSTER,
     process::print_tail,
     until,
 };
+
+/// Where the providers' pods are said to run.
+pub const MANAGEMENT_NODE: &str = "management";
 
 impl Lab {
     /// The environment in which any command finds this lab. Flags override it.
@@ -31,6 +34,25 @@ impl Lab {
             ("PROXMOX_TOKEN", self.pve_access.token.clone()),
             ("PROXMOX_SECRET", self.pve_access.secret.clone()),
         ]
+    }
+
+    /// Makes a provider known as the chart's pod would. `flags` are those that say whose it is.
+    pub async fn add_provider_pod(&self, name: &str, http: &str, flags: &[&str]) {
+        let port: u16 = http.rsplit(':').next().unwrap().parse().unwrap();
+        let labels = json!({"app.kubernetes.io/name": "pve-autoscaler", "app.kubernetes.io/component": "provider"});
+        let container = json!({
+            "name": "provider",
+            "image": "provider.invalid",
+            "args": flags,
+            "ports": [{"name": "http", "containerPort": port}],
+        });
+        let spec = json!({"containers": [container], "nodeName": MANAGEMENT_NODE, "terminationGracePeriodSeconds": 0});
+        let pod =
+            json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "labels": labels}, "spec": spec});
+        self.kube.create(pod).await;
+        self.kube
+            .write(Write::status("pods", name, json!({"phase": "Running"})))
+            .await;
     }
 
     /// Nothing of the caller's own environment gets through, so that no real cluster can be reached.

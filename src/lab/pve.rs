@@ -38,6 +38,10 @@ pub struct Pve {
     pub vnets: BTreeMap<String, Vnet>,
     /// Votes beyond the hosts' own.
     pub qdevice: bool,
+    /// It names the cluster, and its hosts' certificates follow from it.
+    pub name: &'static str,
+    /// What runs apart from clones: its host, its type and its guest.
+    pub tasks: Vec<(&'static str, &'static str, u32)>,
     pub secret: String,
     /// What the token may do on `/`.
     pub privileges: Vec<&'static str>,
@@ -228,6 +232,8 @@ impl Pve {
             mappings: BTreeMap::new(),
             vnets: BTreeMap::new(),
             qdevice: false,
+            name: "homelab",
+            tasks: Vec::new(),
             secret: TOKEN_SECRET.to_owned(),
             privileges: vec!["Sys.Audit", "VM.Audit", "Datastore.Audit", "SDN.Audit", "Mapping.Audit"],
             denied: Vec::new(),

@@ -43,6 +43,7 @@ mod pools;
 mod promises;
 mod readiness;
 mod rebalancing;
+mod reboots;
 mod reference;
 mod removal;
 mod replacement;

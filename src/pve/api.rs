@@ -21,3 +21,18 @@ pub trait Api: Send + Sync {
 
     fn prefer_next_endpoint(&self) {}
 }
+
+/// A connection that is only borrowed keeps its credentials, since its owner reloads those.
+impl<A: Api + ?Sized> Api for &A {
+    fn get<'a>(&'a self, path: &'a [&str], query: Option<&'a str>) -> Reply<'a> {
+        (**self).get(path, query)
+    }
+
+    fn endpoint_count(&self) -> usize {
+        (**self).endpoint_count()
+    }
+
+    fn prefer_next_endpoint(&self) {
+        (**self).prefer_next_endpoint();
+    }
+}

@@ -2,6 +2,7 @@
 //!
 //! The cluster, each host and each template have a loop of their own, so that one that hangs costs only itself.
 
+mod aside;
 mod cluster;
 mod devices;
 mod host;

@@ -174,7 +174,12 @@ impl Changes {
 fn binding_notice(group: &NodeGroup, at: Timestamp) -> Option<Notice> {
     let limit = group.binding()?;
     let blocked = group.headroom == 0;
-    let note = if blocked {
+    // `pool-size` can mean a maximum, or that another group of the pool grows instead. Only its detail says which.
+    let note = if blocked && limit.name == LimitName::PoolSize {
+        format!("it does not grow, as {}. {}", limit.detail, limit.fix)
+            .trim_end()
+            .to_owned()
+    } else if blocked {
         format!("no room, by {}", limit.explain())
     } else {
         format!("room for {} more, by {}: {}", group.headroom, limit.name, limit.detail)

@@ -79,7 +79,16 @@ fn of_groups(registry: &Registry, groups: &[GroupReport]) -> prometheus::Result<
         "A group's Machines by state.",
         &["group", "state"],
     )?;
+    let pool = gauge(
+        registry,
+        "group_pool",
+        "1 for the pool that sets a group's sizes.",
+        &["group", "pool"],
+    )?;
     for group in groups {
+        if let Some(name) = &group.pool {
+            set(&pool, [&group.name, name], 1);
+        }
         for (bound, value) in [
             ("min", group.min),
             ("target", group.target),
@@ -199,7 +208,14 @@ fn of_pools(registry: &Registry, pools: &[PoolReport]) -> prometheus::Result<()>
         "1 for what a pool's upgrade waits for.",
         &["pool", "reason"],
     )?;
+    let blocked = gauge(
+        registry,
+        "pool_blocked",
+        "1 when a pool is below its maximum, and no host has room for it.",
+        &["pool"],
+    )?;
     for pool in pools {
+        set(&blocked, [&pool.name], pool.blocked);
         for (bound, value) in [
             ("min", pool.min),
             ("size", Some(pool.size)),

@@ -1,4 +1,4 @@
-//! Metrics, probes and the status page.
+//! Metrics, probes, the status page and the commands' questions.
 
 use std::{
     net::{IpAddr, SocketAddr},
@@ -7,21 +7,28 @@ use std::{
 
 use axum::{
     Json, Router,
-    extract::{ConnectInfo, Request, State},
-    http::{HeaderValue, StatusCode, header, uri::Authority},
+    extract::{ConnectInfo, Path, Request, State},
+    http::{HeaderMap, HeaderValue, StatusCode, header, uri::Authority},
     middleware::{self, Next},
     response::{Html, IntoResponse, Response},
-    routing::get,
+    routing::{get, post},
 };
+use futures::future::BoxFuture;
+use serde_json::Value;
 use tokio::net::TcpListener;
 
 use super::{Metrics, connections, page};
-use crate::model::views::report::Report;
+use crate::model::views::{pending::Pending, report::Report};
+
+/// A question's name and content. The reply is JSON, or else why there is none.
+pub type Answering = Box<dyn Fn(String, Value) -> BoxFuture<'static, anyhow::Result<String>> + Send + Sync>;
 
 pub struct Pages {
     pub metrics: Arc<Metrics>,
     /// `None` until the first sync.
     pub report: Box<dyn Fn() -> Option<Report> + Send + Sync>,
+    pub pending: Box<dyn Fn() -> BoxFuture<'static, Pending> + Send + Sync>,
+    pub answer: Answering,
     /// `None` once the provider is ready.
     pub why_unready: Box<dyn Fn() -> Option<String> + Send + Sync>,
     /// The report to take gauges from before the first sync.
@@ -39,14 +46,8 @@ impl Pages {
 pub async fn serve(listener: TcpListener, pages: Pages) {
     let pages = Arc::new(pages);
     let router = Router::new()
-        .route(
-            "/",
-            get(async |State(pages): State<Arc<Pages>>| {
-                (pages.report)()
-                    .map(|r| Html(page::render(&r)))
-                    .ok_or_else(|| pages.starting())
-            }),
-        )
+        .route("/", get(status_page))
+        .route("/questions/{name}", post(answer))
         .route(
             "/status.json",
             get(async |State(pages): State<Arc<Pages>>| (pages.report)().map(Json).ok_or_else(|| pages.starting())),
@@ -64,6 +65,41 @@ pub async fn serve(listener: TcpListener, pages: Pages) {
     connections::serve(listener, router).await;
 }
 
+/// Pods are named, and listed, only for whoever can port-forward.
+async fn status_page(
+    State(pages): State<Arc<Pages>>,
+    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    headers: HeaderMap,
+) -> Result<Html<String>, (StatusCode, String)> {
+    let mut report = (pages.report)().ok_or_else(|| pages.starting())?;
+    if is_local(peer.ip(), host_in(&headers)) {
+        report.pending = Some((pages.pending)().await);
+    }
+    Ok(Html(page::render(&report)))
+}
+
+/// An answer costs requests and can be about any pod, so `--public-status` does not open these. They take JSON by
+/// POST, which no web page of another origin can send.
+async fn answer(
+    State(pages): State<Arc<Pages>>,
+    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    Path(name): Path<String>,
+    headers: HeaderMap,
+    Json(question): Json<Value>,
+) -> Response {
+    if !is_local(peer.ip(), host_in(&headers)) {
+        return (StatusCode::FORBIDDEN, "only callers on localhost may ask that\n").into_response();
+    }
+    match (pages.answer)(name, question).await {
+        Ok(json) => ([(header::CONTENT_TYPE, "application/json")], json).into_response(),
+        Err(error) => (StatusCode::UNPROCESSABLE_ENTITY, format!("{error:#}")).into_response(),
+    }
+}
+
+fn host_in(headers: &HeaderMap) -> Option<&str> {
+    headers.get(header::HOST)?.to_str().ok()
+}
+
 async fn metrics(State(pages): State<Arc<Pages>>) -> Response {
     match pages.metrics.render((pages.report)().as_ref().unwrap_or(&pages.empty)) {
         Ok(text) => ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response(),
@@ -78,8 +114,7 @@ async fn guard_status(
     request: Request,
     next: Next,
 ) -> Response {
-    let host = request.headers().get(header::HOST).and_then(|host| host.to_str().ok());
-    if !pages.public_status && !is_local(peer.ip(), host) {
+    if !pages.public_status && !is_local(peer.ip(), host_in(request.headers())) {
         let why = "the status is for callers on localhost; use kubectl port-forward, or start with --public-status\n";
         return (StatusCode::FORBIDDEN, why).into_response();
     }

@@ -2,13 +2,15 @@
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use crate::model::views::pool::PoolReport;
 use crate::model::{
     base::units::Bytes,
     capacity::evaluation::LimitState,
     plan::decision::{Decision, Outcome},
     views::{
+        attention::concerns,
         host::HostReport,
+        pending::Pending,
+        pool::PoolReport,
         report::{GroupReport, Report},
     },
 };
@@ -19,6 +21,7 @@ pub fn render(report: &Report) -> String {
         .iter()
         .find_map(|host| host.memory)
         .map(|memory| memory.segments());
+    let outside_pools = Vec::from_iter(report.groups.iter().filter(|group| group.pool.is_none()));
     html! {
         (DOCTYPE)
         html lang="en" {
@@ -33,67 +36,79 @@ pub fn render(report: &Report) -> String {
                 h1 { "pve-autoscaler: " (report.namespace) "/" (report.cluster) }
                 p.dim { "As of " (report.at.strftime("%F %T UTC")) @if report.dry_run { ". Dry run: nothing is written." } }
                 @if let Some(last_call) = report.last_call() { p.dim { (last_call) } }
-                @if !report.problems.is_empty() {
+                (problems_section(report))
+                @if let Some(pending) = &report.pending { (pending_section(pending)) }
+                @if !report.pools.is_empty() {
                     section {
-                        h2.bad { "Problems" }
-                        table { @for problem in &report.problems {
-                            tr { td.name { (problem.group.as_deref().unwrap_or_default()) } td.tight.bad { (problem.code) } td.wide { (problem.message) p.dim { (problem.fix) } } }
-                        } }
+                        h2 { "Pools" }
+                        @for pool in &report.pools { (pool_entry(pool, report)) }
                     }
                 }
-                @if !report.kept.is_empty() {
+                @if !outside_pools.is_empty() || !report.skipped.is_empty() {
                     section {
-                        h2 { "Kept workers" }
-                        table { @for kept in &report.kept {
-                            tr { td.name { (kept.machine) } td.tight { (kept.reason) } td.wide { (kept.message) p.dim { (kept.fix) } } }
-                        } }
+                        h2 { "Groups" }
+                        (groups_table(&outside_pools))
+                        @for skipped in &report.skipped { p.dim { (skipped.name) " is not scaled: " (skipped.reason) } }
                     }
-                }
-                @for pool in &report.pools { (pool_section(pool)) }
-                section {
-                    h2 { "Groups" }
-                    table {
-                        tr { th { "Group" } th { "Hosts" } th { "Size" } th { "Range" } th { "Room" } th { "Limit" } }
-                        @for group in &report.groups { (group_row(group)) }
-                    }
-                    @for skipped in &report.skipped { p.dim { (skipped.name) " is not scaled: " (skipped.reason) } }
                 }
                 section {
                     h2 { "Host memory" }
                     p.dim { @for (index, (name, _)) in legend.iter().flatten().enumerate() { span class={ "key s" (index) } {} (name) } }
                     table { @for host in &report.hosts { (host_row(host)) } }
                 }
-                section {
-                    h2 { "Recent decisions" }
+                section { details {
+                    summary { "Recent decisions" }
                     @if report.decisions.is_empty() { p.dim { "None since the provider started." } }
                     table { @for decision in &report.decisions { (decision_row(decision)) } }
-                }
+                } }
             }
         }
     }
     .into_string()
 }
 
-fn pool_section(pool: &PoolReport) -> Markup {
+fn problems_section(report: &Report) -> Markup {
+    let concerns = concerns(report);
     html! { section {
-        h2 { "Pool " (pool.name) }
-        p { (pool.summary()) }
+        @if concerns.is_empty() { h2.good { "No problems." } } @else { h2.bad { "Problems" } }
+        table { @for concern in &concerns {
+            tr {
+                td.tight.bad[concern.is_grave].warn[!concern.is_grave] { (concern.code) }
+                td.wide { (concern.message) p.dim { (concern.fix) } }
+            }
+        } }
+    } }
+}
+
+fn pending_section(pending: &Pending) -> Markup {
+    let is_calm = pending.pods == 0 && pending.error.is_none();
+    html! { section {
+        h2.good[is_calm].warn[!is_calm] { (pending.headline()) }
+        table { @for cause in &pending.causes { tr { td.name { (cause.who()) } td.wide { (cause.summary) } } } }
+    } }
+}
+
+fn pool_entry(pool: &PoolReport, report: &Report) -> Markup {
+    let groups = Vec::from_iter(
+        report
+            .groups
+            .iter()
+            .filter(|group| group.pool.as_ref() == Some(&pool.name)),
+    );
+    html! { div.pool {
+        p { strong.bad[pool.blocked] { (pool.name) } ": " (pool.summary()) }
         @if let Some(upgrade) = &pool.upgrade { p.warn { "Upgrade: " (upgrade.summary()) } }
-            @if let Some(moves) = &pool.moves { p.warn { (moves.summary()) } }
-        table {
-            tr { th { "Host" } th { "Machines" } th { "Room" } th { "Group" } }
-            @for host in &pool.hosts {
-                tr {
-                    td.name { (host.name) }
-                    td.tight { (host.machines) }
-                    td.tight.bad[host.standing.is_lost()] { (host.room()) }
-                    td.wide { (host.group) @if host.planned { span.dim { " (to be made)" } } }
-                }
-            }
-            @for left_out in &pool.left_out {
-                tr { td.name { (left_out.host) } td.wide.warn colspan="3" { (left_out.message) } }
-            }
-        }
+        @if let Some(moves) = &pool.moves { p.warn { (moves.summary()) } }
+        @if let Some(spread) = pool.spread() { p { span.dim { "Workers: " } (spread) } }
+        p { span.dim { "Room: " } (pool.room()) }
+        details { summary { "Its groups" } (groups_table(&groups)) }
+    } }
+}
+
+fn groups_table(groups: &[&GroupReport]) -> Markup {
+    html! { table {
+        tr { th { "Group" } th { "Hosts" } th { "Size" } th { "Range" } th { "Room" } th { "Limit" } }
+        @for group in groups { (group_row(group)) }
     } }
 }
 

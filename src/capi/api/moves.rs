@@ -12,17 +12,17 @@ use crate::{
     model::observed::{
         inventory::{Kind, Object},
         moves::{REBALANCE, Rebalance, SurveyedPod},
-        objects::{CONTROL_PLANE_LABEL, ControlPlane, ControlPlaneRef, MachineDeployment},
+        objects::{CONTROL_PLANE_LABEL, ControlPlane, ControlPlaneRef, MachineDeployment, ObjectMeta},
     },
     ports::ApiError,
 };
 
 impl Api {
     /// It takes the place of any earlier request, so it needs no condition on the version.
-    pub async fn request_rebalance(&self, source: &MachineDeployment, request: &Rebalance) -> Result<Object, ApiError> {
+    pub async fn request_rebalance(&self, source: &ObjectMeta, request: &Rebalance) -> Result<Object, ApiError> {
         let annotations = json!({REBALANCE: json!(request).to_string()});
-        let patch = json!({"metadata": {"uid": source.meta.uid, "annotations": annotations}});
-        self.patch(Kind::MachineDeployment, &source.meta, patch).await
+        let patch = json!({"metadata": {"uid": source.uid, "annotations": annotations}});
+        self.patch(Kind::MachineDeployment, source, patch).await
     }
 
     /// Of every cluster in our namespace.

@@ -49,6 +49,22 @@ impl Api {
         Ok(parse::pod::pod(&decode(&reply)?))
     }
 
+    /// The first `most` of the pods that wait for a Node, and how many there are.
+    pub async fn pending_pods(&self, most: usize) -> Result<(Vec<Pod>, u32), ApiError> {
+        let (mut first, mut all) = (Vec::new(), 0_u32);
+        let keep = |pod: &core::Pod| {
+            let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
+            if pod.metadata.deletion_timestamp.is_none() && !matches!(phase, Some("Succeeded" | "Failed")) {
+                all = all.saturating_add(1);
+                first.extend((first.len() < most).then(|| parse::pod::pod(pod)));
+            }
+        };
+        let params = ListParams::default().fields("spec.nodeName=");
+        self.for_each(Kind::Node, &collection_of::<core::Pod>(None), params, keep)
+            .await?;
+        Ok((first, all))
+    }
+
     /// Names each pod that cluster-autoscaler has said this of, and says it of from now on, until the watch fails.
     pub async fn follow_blocked_pods(
         &self,

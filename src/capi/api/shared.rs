@@ -31,14 +31,21 @@ impl Api {
         }
     }
 
-    async fn create_shared(&self, kind: Kind, object: &impl Serialize) -> Result<Object, ApiError> {
-        let request = create(&self.collection(kind, Some(&self.shared_namespace)), object)?;
+    async fn create_in(&self, namespace: &str, kind: Kind, object: &impl Serialize) -> Result<Object, ApiError> {
+        let request = create(&self.collection(kind, Some(namespace)), object)?;
         let reply = self.send(kind, with_write_timeout(request)?).await?;
         Ok(self.parser.parse(kind, &decode(&reply)?))
     }
 
     /// It touches that one entry, so it needs no condition.
-    pub async fn set_host_state(&self, host: &HostName, state: HostState) -> Result<(), ApiError> {
+    pub async fn set_host_state(&self, namespace: &str, host: &HostName, state: HostState) -> Result<(), ApiError> {
+        let config_map = ObjectMeta {
+            key: ObjectKey::namespaced(namespace, HOSTS_CONFIG_MAP),
+            ..ObjectMeta::default()
+        };
+        if !config_map.key.is_well_formed() {
+            return Err(ApiError::Rejected(format!("{namespace:?} is no namespace's name")));
+        }
         let entry = (state != HostState::Open).then_some(state);
         let patch = json!({"metadata": {"labels": {MOVE_LABEL: ""}}, "data": {&**host: entry}});
         let new = ConfigMap {
@@ -50,15 +57,12 @@ impl Api {
             ..ConfigMap::default()
         };
         loop {
-            match self
-                .patch(Kind::HostStates, &self.shared(HOSTS_CONFIG_MAP), patch.clone())
-                .await
-            {
+            match self.patch(Kind::HostStates, &config_map, patch.clone()).await {
                 Err(ApiError::NotFound(_)) if entry.is_none() => return Ok(()),
                 Err(ApiError::NotFound(_)) => {}
                 patched => return patched.map(drop),
             }
-            match self.create_shared(Kind::HostStates, &new).await {
+            match self.create_in(namespace, Kind::HostStates, &new).await {
                 // Somebody has made it since.
                 Err(ApiError::Conflict(_)) => {}
                 created => return created.map(drop),
@@ -85,7 +89,9 @@ impl Api {
                 annotations: Some(added.collect()),
                 ..named(CLAIMS_LEASE)
             };
-            return self.create_shared(Kind::Claims, &Lease { metadata, spec: None }).await;
+            return self
+                .create_in(&self.shared_namespace, Kind::Claims, &Lease { metadata, spec: None })
+                .await;
         };
         let mut patch = removal_of(removed);
         added.for_each(|(key, claim)| patch["metadata"]["annotations"][key] = claim.into());

@@ -8,6 +8,7 @@ use k8s_openapi::{
 };
 use kube::ResourceExt;
 
+use super::selectors;
 use crate::model::{
     base::{ids::ObjectKey, units::parse_milli},
     observed::pod::{Pod, Toleration},
@@ -17,8 +18,19 @@ type Requests = BTreeMap<String, u128>;
 
 pub fn pod(pod: &core::Pod) -> Pod {
     let spec = pod.spec.clone().unwrap_or_default();
+    let key = ObjectKey::namespaced(&pod.namespace().unwrap_or_default(), &pod.name_any());
+    let claim = |volume: &core::Volume| {
+        let named = volume.persistent_volume_claim.as_ref();
+        let generated = volume
+            .ephemeral
+            .as_ref()
+            .map(|_| format!("{}-{}", key.name, volume.name));
+        Some(key.sibling(&named.map(|claim| claim.claim_name.clone()).or(generated)?))
+    };
     Pod {
-        key: ObjectKey::namespaced(&pod.namespace().unwrap_or_default(), &pod.name_any()),
+        claims: spec.volumes.iter().flatten().filter_map(claim).collect(),
+        node_affinity: selectors::node_terms(required_of_nodes(&spec)),
+        key,
         uid: pod.uid().unwrap_or_default().as_str().into(),
         requests: requests(&spec),
         other_demands: other_demands(&spec),
@@ -74,11 +86,18 @@ fn requests(spec: &PodSpec) -> Requests {
     combine(requests, amounts(spec.overhead.as_ref()), u128::saturating_add)
 }
 
+fn required_of_nodes(spec: &PodSpec) -> Option<&core::NodeSelector> {
+    let affinity = spec.affinity.as_ref()?.node_affinity.as_ref()?;
+    affinity.required_during_scheduling_ignored_during_execution.as_ref()
+}
+
 fn other_demands(spec: &PodSpec) -> Vec<&'static str> {
     let affinity = spec.affinity.clone().unwrap_or_default();
-    let of_nodes = affinity
-        .node_affinity
-        .and_then(|all| all.required_during_scheduling_ignored_during_execution);
+    let terms = required_of_nodes(spec)
+        .into_iter()
+        .flat_map(|required| &required.node_selector_terms);
+    let mut expressions = terms.flat_map(|term| term.match_expressions.iter().flatten());
+    let compares_numbers = expressions.any(|expression| matches!(expression.operator.as_str(), "Gt" | "Lt"));
     let to_pods = affinity
         .pod_affinity
         .and_then(|all| all.required_during_scheduling_ignored_during_execution);
@@ -90,15 +109,13 @@ fn other_demands(spec: &PodSpec) -> Vec<&'static str> {
         .containers
         .iter()
         .flat_map(|container| container.ports.iter().flatten());
-    let is_claimed = |volume: &core::Volume| volume.persistent_volume_claim.is_some() || volume.ephemeral.is_some();
     let demands = [
-        ("node affinity", of_nodes.is_some()),
+        ("node affinity", compares_numbers),
         ("pod affinity", to_pods.is_some() || from_pods.is_some()),
         (
             "topology spread",
             constraints.any(|constraint| constraint.when_unsatisfiable == "DoNotSchedule"),
         ),
-        ("volumes", spec.volumes.iter().flatten().any(is_claimed)),
         ("host ports", ports.any(|port| port.host_port.is_some())),
         ("resource claims", spec.resource_claims.is_some()),
         ("scheduling gates", spec.scheduling_gates.is_some()),

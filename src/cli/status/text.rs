@@ -3,10 +3,12 @@
 use crate::{
     cli::output::{Style, Tone, columns, plain},
     model::{
-        base::units::Bytes,
+        base::{limit_name::LimitName, units::Bytes},
         capacity::evaluation::LimitState,
         views::{
+            attention::{Concern, concerns},
             host::{HostMemory, HostReport},
+            pool::{Moves, PoolReport},
             report::{GroupReport, Overview, Report},
         },
     },
@@ -20,21 +22,96 @@ const BAR: [(&str, Tone); 4] = [
     (".", Tone::Good),
 ];
 const DECISIONS_SHOWN: usize = 10;
+const CAUSES_SHOWN: usize = 3;
 
-/// Why a host is left out is among the problems.
-pub fn pools(report: &Report, style: Style) -> Vec<String> {
+/// Problems, then pending pods, then the pools and the hosts.
+pub fn overview(report: &Report, wide: bool, style: Style) -> Vec<String> {
+    let shown = Vec::from_iter(
+        report
+            .groups
+            .iter()
+            .filter(|group| wide || !is_under_a_pool(group, report)),
+    );
+    let skipped = report.skipped.iter();
+    let skipped = skipped.map(|skipped| plain(&format!("{} is not scaled: {}.", skipped.name, skipped.reason)));
+    paragraphs([
+        [problems(report, style), pending(report, style)].concat(),
+        pools(report, style),
+        groups(&shown, style).into_iter().chain(skipped).collect(),
+        host_bars(&report.hosts, style),
+        if wide { decisions(report) } else { Vec::new() },
+        Vec::from_iter(report.last_call()),
+    ])
+}
+
+fn is_under_a_pool(group: &GroupReport, report: &Report) -> bool {
+    let has_host_groups = |pool: &&PoolReport| pool.hosts.iter().any(|host| !host.planned);
+    group.pool.is_some()
+        && report
+            .pools
+            .iter()
+            .filter(has_host_groups)
+            .any(|pool| Some(&pool.name) == group.pool.as_ref())
+}
+
+fn problems(report: &Report, style: Style) -> Vec<String> {
+    let line = |concern: &Concern| {
+        let tone = if concern.is_grave { Tone::Bad } else { Tone::Warn };
+        let text = plain(&format!("{}. {}", concern.message, concern.fix));
+        format!("{} {}", style.paint(tone, concern.code), text.trim_end())
+    };
+    let lines = Vec::from_iter(concerns(report).iter().map(line));
+    if lines.is_empty() {
+        vec![style.paint(Tone::Good, "No problems.")]
+    } else {
+        lines
+    }
+}
+
+fn pending(report: &Report, style: Style) -> Vec<String> {
+    let Some(pending) = &report.pending else {
+        return Vec::new();
+    };
+    let is_calm = pending.pods == 0 && pending.error.is_none();
+    let mut lines = vec![style.paint(if is_calm { Tone::Good } else { Tone::Warn }, &pending.headline())];
+    let causes = pending.causes.iter().take(CAUSES_SHOWN);
+    lines.extend(causes.map(|cause| plain(&format!("  {}: {}", cause.who(), cause.summary))));
+    if pending.causes.len() > CAUSES_SHOWN {
+        lines.push("  `pve-autoscaler why` has the rest.".to_owned());
+    }
+    lines
+}
+
+fn pools(report: &Report, style: Style) -> Vec<String> {
     let mut lines = Vec::new();
     for pool in &report.pools {
-        lines.push(style.paint(Tone::Bold, &format!("Pool {}: {}", pool.name, pool.summary())));
-        if let Some(upgrade) = &pool.upgrade {
-            lines.push(format!(
-                "  {}",
-                style.paint(Tone::Warn, &format!("Upgrade: {}", upgrade.summary()))
-            ));
-        }
-        if let Some(moves) = &pool.moves {
-            lines.push(format!("  {}", style.paint(Tone::Warn, &moves.summary())));
-        }
+        lines.extend(pool_heading(pool, style));
+        lines.extend(pool.spread().map(|spread| plain(&format!("  Workers: {spread}"))));
+        let planned = pool.hosts.iter().any(|host| host.planned);
+        let remark = if planned { ", once its groups are made" } else { "" };
+        lines.push(plain(&format!("  Room{remark}: {}", pool.room())));
+    }
+    lines
+}
+
+fn pool_heading(pool: &PoolReport, style: Style) -> Vec<String> {
+    let upgrade = pool
+        .upgrade
+        .iter()
+        .map(|upgrade| format!("Upgrade: {}", upgrade.summary()));
+    let work = upgrade.chain(pool.moves.iter().map(Moves::summary));
+    let title = style.paint(Tone::Bold, &format!("Pool {}: {}", pool.name, pool.summary()));
+    [title]
+        .into_iter()
+        .chain(work.map(|line| format!("  {}", style.paint(Tone::Warn, &line))))
+        .collect()
+}
+
+/// A row for each host. Why a host is left out is among the problems.
+pub fn pools_by_host(report: &Report, style: Style) -> Vec<String> {
+    let mut lines = Vec::new();
+    for pool in &report.pools {
+        lines.extend(pool_heading(pool, style));
         let hosts = pool.hosts.iter().map(|host| {
             let planned = if host.planned { " (to be made)" } else { "" };
             vec![
@@ -45,10 +122,8 @@ pub fn pools(report: &Report, style: Style) -> Vec<String> {
             ]
         });
         let left_out = pool
-            .left_out
-            .iter()
-            .filter(|left_out| pool.hosts.iter().all(|host| host.name != left_out.host))
-            .map(|left_out| vec![left_out.host.to_string(), "left out".to_owned()]);
+            .hosts_left_out()
+            .map(|host| vec![host.to_string(), "left out".to_owned()]);
         lines.extend(
             columns(hosts.chain(left_out))
                 .into_iter()
@@ -58,19 +133,38 @@ pub fn pools(report: &Report, style: Style) -> Vec<String> {
     lines
 }
 
-/// The groups, and the hosts' memory.
-pub fn tables(report: &Report, style: Style) -> Vec<String> {
-    paragraphs([groups(report, style), host_bars(&report.hosts, style)])
+/// `report` has been narrowed to one pool.
+pub fn pool_in_full(report: &Report, style: Style) -> Vec<String> {
+    let full = report.groups.iter().filter(|group| group.is_blocked());
+    let mut limits = Vec::from_iter(full.filter_map(|group| Some(plain(&group.binding()?.explain()))));
+    limits.dedup();
+    paragraphs([
+        problems(report, style),
+        pools_by_host(report, style),
+        limits,
+        host_bars(&report.hosts, style),
+        decisions(report),
+        Vec::from_iter(report.last_call()),
+    ])
 }
 
-pub fn every_cluster(all: &Overview, style: Style) -> Vec<String> {
+/// The groups, and the hosts' memory.
+#[cfg(feature = "lab")]
+pub fn tables(report: &Report, style: Style) -> Vec<String> {
+    paragraphs([
+        groups(&Vec::from_iter(&report.groups), style),
+        host_bars(&report.hosts, style),
+    ])
+}
+
+pub fn every_cluster(all: &Overview, wide: bool, style: Style) -> Vec<String> {
     let mut lines = Vec::new();
     for report in &all.clusters {
         lines.push(style.paint(
             Tone::Accent,
             &format!("Cluster {}/{}", report.namespace, report.cluster),
         ));
-        lines.extend(overview(report, style));
+        lines.extend(overview(report, wide, style));
         lines.push(String::new());
     }
     let mut shares = vec![["HOST", "CLUSTER", "WORKERS", "MEMORY"].map(String::from).to_vec()];
@@ -88,54 +182,33 @@ pub fn every_cluster(all: &Overview, style: Style) -> Vec<String> {
     lines
 }
 
-fn groups(report: &Report, style: Style) -> Vec<String> {
+fn groups(groups: &[&GroupReport], style: Style) -> Vec<String> {
+    if groups.is_empty() {
+        return Vec::new();
+    }
     let header = ["GROUP", "HOSTS", "MIN", "SIZE", "MAX", "ROOM", "LIMIT"]
         .map(String::from)
         .to_vec();
-    let row = |group: &GroupReport| {
+    let row = |group: &&GroupReport| {
         let numbers =
             [group.configured_min, group.target, group.configured_max, group.headroom].map(|number| number.to_string());
-        let limit = group.binding_limit.map(|limit| limit.to_string()).unwrap_or_default();
-        [&[group.name.clone(), group.hosts.join(",")], &numbers[..], &[limit]].concat()
+        let limit = group.binding().map(|limit| match limit.name {
+            LimitName::PoolSize => limit.detail.clone(),
+            name => name.to_string(),
+        });
+        [
+            &[group.name.clone(), group.hosts.join(",")],
+            &numbers[..],
+            &[limit.unwrap_or_default()],
+        ]
+        .concat()
     };
-    let tones = [Some(Tone::Bold)].into_iter().chain(
-        report
-            .groups
-            .iter()
-            .map(|group| group.is_blocked().then_some(Tone::Bad)),
-    );
-    let rows = columns([header].into_iter().chain(report.groups.iter().map(row)));
+    let of_rows = groups.iter().map(|group| group.is_blocked().then_some(Tone::Bad));
+    let rows = columns([header].into_iter().chain(groups.iter().map(row)));
     rows.into_iter()
-        .zip(tones)
+        .zip([Some(Tone::Bold)].into_iter().chain(of_rows))
         .map(|(line, tone)| tone.map_or(line.clone(), |tone| style.paint(tone, &line)))
         .collect()
-}
-
-pub fn overview(report: &Report, style: Style) -> Vec<String> {
-    let mut notes = Vec::new();
-    for group in &report.groups {
-        if group.is_blocked()
-            && let Some(limit) = group.binding()
-        {
-            notes.push(plain(&format!("{} cannot grow. {}", group.name, limit.explain())));
-        }
-        notes.extend(scale_down_holds(group));
-    }
-    notes.extend(
-        report
-            .skipped
-            .iter()
-            .map(|skipped| plain(&format!("{} is not scaled: {}.", skipped.name, skipped.reason))),
-    );
-    paragraphs([
-        pools(report, style),
-        tables(report, style),
-        notes,
-        kept(report, style),
-        problems(report, style),
-        decisions(report),
-        Vec::from_iter(report.last_call()),
-    ])
 }
 
 pub fn detail(report: &Report, group: &GroupReport, style: Style) -> Vec<String> {
@@ -145,7 +218,7 @@ pub fn detail(report: &Report, group: &GroupReport, style: Style) -> Vec<String>
         .map(|(vcpus, memory)| format!(", {vcpus} vCPUs and {memory} each"))
         .unwrap_or_default();
     let machines = group.machines;
-    let mut summary = vec![
+    let summary = vec![
         style.paint(
             Tone::Bold,
             &format!("{} on {}{shape}", group.name, group.hosts.join(", ")),
@@ -159,7 +232,6 @@ pub fn detail(report: &Report, group: &GroupReport, style: Style) -> Vec<String>
             machines.running, machines.creating, machines.failed, machines.deleting
         ),
     ];
-    summary.extend(scale_down_holds(group));
 
     let mut limits = vec![style.paint(Tone::Bold, &format!("{:19}{:9}DETAIL", "LIMIT", "ROOM"))];
     for limit in &group.limits {
@@ -192,13 +264,12 @@ pub fn detail(report: &Report, group: &GroupReport, style: Style) -> Vec<String>
         guests.extend(columns(rows).into_iter().map(|line| format!("  {line}")));
     }
     paragraphs([
-        pools(report, style),
+        problems(report, style),
+        pools_by_host(report, style),
         summary,
         limits,
         host_bars(&report.hosts, style),
         guests,
-        kept(report, style),
-        problems(report, style),
         decisions(report),
         Vec::from_iter(report.last_call()),
     ])
@@ -206,11 +277,6 @@ pub fn detail(report: &Report, group: &GroupReport, style: Style) -> Vec<String>
 
 fn paragraphs<const N: usize>(parts: [Vec<String>; N]) -> Vec<String> {
     Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join(&String::new())
-}
-
-fn scale_down_holds(group: &GroupReport) -> impl Iterator<Item = String> {
-    let holds = group.holds.iter().filter(|hold| !hold.reason.stops_growth());
-    holds.map(|hold| plain(&format!("{} cannot shrink: {}. {}", group.name, hold.message, hold.fix)))
 }
 
 fn host_bars(hosts: &[HostReport], style: Style) -> Vec<String> {
@@ -256,23 +322,6 @@ fn bar(memory: &HostMemory, style: Style) -> String {
         style.paint(tone, &mark.repeat(end - std::mem::replace(&mut drawn, end)))
     };
     memory.segments().into_iter().zip(BAR).map(segment).collect()
-}
-
-fn kept(report: &Report, style: Style) -> Vec<String> {
-    let lines = report.kept.iter().map(|kept| {
-        let text = plain(&format!("{}. {}", kept.summary(), kept.fix));
-        format!("{} {text}", style.paint(Tone::Warn, kept.reason.into_str()))
-    });
-    lines.collect()
-}
-
-fn problems(report: &Report, style: Style) -> Vec<String> {
-    let lines = report.problems.iter().map(|problem| {
-        let subject = problem.group.as_ref().unwrap_or(&report.cluster);
-        let text = plain(&format!("{subject}: {}. {}", problem.message, problem.fix));
-        format!("{} {text}", style.paint(Tone::Bad, problem.code.into_str()))
-    });
-    lines.collect()
 }
 
 fn decisions(report: &Report) -> Vec<String> {

@@ -9,9 +9,10 @@ use std::{
 use axum::{
     Router,
     body::{Body, Bytes},
-    extract::State,
+    extract::{Request, State},
     http::{HeaderMap, Method, StatusCode, Uri, header},
     response::{IntoResponse, Response},
+    routing::get,
 };
 use futures::stream;
 use tokio::{sync::oneshot, time};
@@ -20,6 +21,7 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use super::{
     Kube,
     embedded::{respond, serve},
+    port_forward,
     store::failure,
 };
 
@@ -92,7 +94,11 @@ fn matches(pattern: &str, request: &str) -> bool {
 impl Proxy {
     pub async fn start(upstream: Kube) -> Self {
         let rules = Arc::<Mutex<Rules>>::default();
-        let (url, server) = serve(Router::new().fallback(delay).with_state((upstream, rules.clone()))).await;
+        let router = Router::new().route(
+            "/api/v1/namespaces/{namespace}/pods/{pod}/portforward",
+            get(forward_a_port),
+        );
+        let (url, server) = serve(router.fallback(delay).with_state((upstream, rules.clone()))).await;
         Self {
             url,
             rules,
@@ -140,6 +146,21 @@ impl Proxy {
     /// Leaves every open watch open, and silent for ever.
     pub fn freeze_watches(&self) {
         std::mem::take(&mut self.rules().frozen).cancel();
+    }
+}
+
+async fn forward_a_port(State((_, rules)): State<(Kube, Arc<Mutex<Rules>>)>, request: Request) -> Response {
+    let line = format!("GET {}", request.uri());
+    let refusal = rules
+        .lock()
+        .unwrap()
+        .always
+        .iter()
+        .find(|(pattern, _)| matches(pattern, &line))
+        .cloned();
+    match refusal {
+        Some((_, code)) => respond(failure(code, "injected by the lab")),
+        None => port_forward::accept(request).await,
     }
 }
 

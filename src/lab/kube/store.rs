@@ -147,12 +147,11 @@ impl Store {
             let selector = parameter(uri, "labelSelector");
             let selected = |object: &&Arc<Value>| {
                 let labels = &object["metadata"]["labels"];
-                selector
-                    .as_deref()
-                    .is_none_or(|selector| match selector.split_once('=') {
-                        Some((key, value)) => labels[key] == value,
-                        None => !labels[selector].is_null(),
-                    })
+                let mut requirements = selector.iter().flat_map(|selector| selector.split(','));
+                requirements.all(|requirement| match requirement.split_once('=') {
+                    Some((key, value)) => labels[key] == value,
+                    None => !labels[requirement].is_null(),
+                })
             };
             let start = parameter(uri, "continue").unwrap_or_default();
             let (version, after) = start

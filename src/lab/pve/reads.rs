@@ -27,13 +27,29 @@ impl Pve {
             ["cluster", "status"] => {
                 self.require("/", "Sys.Audit")?;
                 let quorate = u8::from(self.is_quorate() && !self.hosts[entry].isolated);
-                let cluster = json!({"type": "cluster", "id": "cluster", "name": "homelab", "nodes": self.hosts.len(), "version": 2, "quorate": quorate});
+                let cluster = json!({"type": "cluster", "id": "cluster", "name": self.name, "nodes": self.hosts.len(), "version": 2, "quorate": quorate});
                 let node = |name: &String| json!({"type": "node", "id": format!("node/{name}"), "name": name, "online": u8::from(self.reaches(entry, name))});
                 (self.hosts.len() > 1)
                     .then_some(cluster)
                     .into_iter()
                     .chain(self.hosts.keys().map(node))
                     .collect()
+            }
+            ["cluster", "config", "nodes"] => {
+                self.require("/", "Sys.Audit")?;
+                let member = |name| json!({"node": name, "name": name, "quorum_votes": "1"});
+                self.hosts.keys().filter(|_| self.hosts.len() > 1).map(member).collect()
+            }
+            ["cluster", "config", "qdevice"] => {
+                self.require("/", "Sys.Audit")?;
+                match self.qdevice {
+                    true => json!({"State": "Connected", "Algorithm": "Fifty-Fifty split"}),
+                    false => json!({}),
+                }
+            }
+            ["nodes"] => {
+                let node = |name| json!({"node": name, "ssl_fingerprint": format!("{}:{name}", self.name)});
+                self.hosts.keys().map(node).collect()
             }
             ["cluster", "resources"] => {
                 self.rebroadcast(now);
@@ -128,6 +144,13 @@ impl Pve {
                 let cpus =
                     json!({"cpus": host.cpus, "cores": host.cpus / 2, "sockets": 1, "mhz": "3400.000", "hvm": "1"});
                 json!({"memory": {"total": host.memory, "used": used, "free": free}, "cpuinfo": cpus, "loadavg": ["0.40", "0.30", "0.30"]})
+            }
+            ["tasks"] if parameter(query, "source").as_deref() == Some("active") => {
+                let may_see = self.may(&format!("/nodes/{name}"), "Sys.Audit");
+                let running = self.tasks.iter().filter(|(host, ..)| may_see && *host == name);
+                running
+                    .map(|(_, kind, vmid)| json!({"type": kind, "id": vmid.to_string(), "status": "RUNNING"}))
+                    .collect()
             }
             [kind @ ("qemu" | "lxc")] => {
                 let listed = self

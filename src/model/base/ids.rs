@@ -101,7 +101,7 @@ impl GroupId {
 }
 
 /// Finds a Kubernetes object among those of its kind.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ObjectKey {
     /// `None` for a kind that has no namespace, such as Node.
     pub namespace: Option<Arc<str>>,
@@ -121,6 +121,15 @@ impl ObjectKey {
             namespace: None,
             name: name.into(),
         }
+    }
+
+    /// Both parts go into a URL, so a key from a person or another program is checked first.
+    pub fn is_well_formed(&self) -> bool {
+        let is_a_name = |part: &Arc<str>| {
+            let is_allowed = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '.');
+            part.starts_with(|c: char| c.is_ascii_alphanumeric()) && part.chars().all(is_allowed)
+        };
+        self.namespace.iter().chain([&self.name]).all(is_a_name)
     }
 
     /// The object of that name in the same namespace.

@@ -1,5 +1,7 @@
 //! Kubernetes label selectors, as `kubectl` takes them.
 
+use std::fmt;
+
 use super::labels::{Labels, parse_label};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -37,6 +39,19 @@ impl Selector {
         self.0
             .iter()
             .all(|requirement| requirement.allows(label(&requirement.key)))
+    }
+}
+
+/// As `kubectl` takes it.
+impl fmt::Display for Requirement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let key = &self.key;
+        match (&self.values, self.negated) {
+            (Some(values), false) => write!(f, "{key} in ({})", values.join(",")),
+            (Some(values), true) => write!(f, "{key} notin ({})", values.join(",")),
+            (None, false) => write!(f, "{key}"),
+            (None, true) => write!(f, "!{key}"),
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::budget::BudgetUse;
+use crate::model::observed::pve::Reading;
 
 #[derive(Clone, Debug)]
 pub struct Check {
@@ -12,6 +13,8 @@ pub struct Check {
     pub fix: Option<&'static str>,
     /// It holds even where its limit is ignored.
     pub is_mandatory: bool,
+    /// It blocks for want of a reading.
+    pub is_unread: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -34,6 +37,7 @@ impl Check {
             detail: detail.into(),
             fix: None,
             is_mandatory: false,
+            is_unread: false,
         }
     }
 
@@ -55,6 +59,14 @@ impl Check {
 
     pub fn block(detail: impl Into<String>, fix: &'static str) -> Self {
         Self::new(Verdict::Cap(0), detail).with_fix(fix)
+    }
+
+    /// A block for want of this reading, with the fix for the way in which it failed.
+    pub fn unread<T>(detail: impl Into<String>, reading: &Reading<T>) -> Self {
+        Self {
+            is_unread: true,
+            ..Self::block(detail, reading.fix())
+        }
     }
 
     /// `sum` shows how what is left was worked out, and `each` is what one VM takes.

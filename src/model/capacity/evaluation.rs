@@ -34,8 +34,9 @@ pub struct Limit {
     /// How many more VMs it allows, if it sets a number.
     pub nodes: Option<u32>,
     /// It blocks only because VMs have used something up. Nothing is broken.
-    #[serde(default)]
     pub full: bool,
+    /// It blocks because something could not be read from PVE or Kubernetes.
+    pub unread: bool,
     pub detail: String,
     pub fix: String,
 }
@@ -179,6 +180,9 @@ fn summarize(name: LimitName, findings: &[Finding], demand: &Demand) -> Limit {
         state,
         nodes,
         full: nodes == Some(0) && !verdicts.contains(&&Verdict::Cap(0)),
+        unread: findings
+            .iter()
+            .any(|finding| finding.check.is_unread && !finding.is_ignored),
         detail: join_distinct(shown().map(|check| check.detail.as_str()), "; "),
         fix: join_distinct(shown().filter_map(|check| check.fix), " "),
     }

@@ -51,6 +51,7 @@ pub fn hold_back_others(groups: &mut [NodeGroup], ledger: &Ledger, world: &World
             state: LimitState::Blocked,
             nodes: Some(0),
             full: true,
+            unread: false,
             detail: format!("a VM of this group could send one that {other} is waiting for to a full host"),
             fix: format!("It ends once CAPMOX has picked the hosts for {other}."),
         });

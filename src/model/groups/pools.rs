@@ -141,7 +141,10 @@ fn size_checks(pool: &str, settings: &PoolSettings, total: u32, on_its_host: OnH
     let budget = BudgetUse::new(BudgetKey::Pool(pool.to_owned()), left.into(), 1);
     let of_pool = Check::new(
         Verdict::Uses(budget),
-        format!("at most {max} - {total} in pool {pool} = {left}"),
+        match left {
+            0 => format!("pool {pool} is at its maximum of {max}"),
+            _ => format!("pool {pool} has {total}, and its maximum is {max}"),
+        },
     );
     let mut checks = vec![(
         LimitName::PoolSize,
@@ -153,7 +156,7 @@ fn size_checks(pool: &str, settings: &PoolSettings, total: u32, on_its_host: OnH
         let left = max.saturating_sub(on_its_host);
         let of_host = Check::new(
             Verdict::Cap(left),
-            format!("at most {max} - {on_its_host} of the pool on this host = {left}"),
+            format!("the pool has {on_its_host} on this host, and pool-max-per-host is {max}"),
         );
         checks.push((
             LimitName::MaxSize,

@@ -382,8 +382,7 @@ impl Inventory {
             Object::Claims(_) => self.claims.get(&new.key).map(|known| &known.meta),
             _ => None,
         };
-        let version = |meta: &ObjectMeta| meta.resource_version.as_ref()?.parse::<u128>().ok();
-        match (version(new), known.and_then(version)) {
+        match (new.version_number(), known.and_then(ObjectMeta::version_number)) {
             (Some(new), Some(known)) => new < known,
             _ => false,
         }

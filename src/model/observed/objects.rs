@@ -41,6 +41,10 @@ pub struct ObjectMeta {
 }
 
 impl ObjectMeta {
+    /// Of two versions of one object, the later has the higher number.
+    pub fn version_number(&self) -> Option<u128> {
+        self.resource_version.as_ref()?.parse().ok()
+    }
     pub fn name(&self) -> &str {
         &self.key.name
     }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use crate::model::base::{
     ids::{ObjectKey, Uid},
     labels::{Labels, Taint},
+    selector::Selector,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -17,7 +18,11 @@ pub struct Pod {
     pub requests: BTreeMap<String, u128>,
     pub node_selector: Labels,
     pub tolerations: Vec<Toleration>,
-    /// What else it asks for, in words, such as `node affinity`.
+    /// A Node must match one of these. With none, any will do.
+    pub node_affinity: Vec<Selector>,
+    /// Its PersistentVolumeClaims.
+    pub claims: Vec<ObjectKey>,
+    /// What else it asks for, in words, such as `topology spread`.
     pub other_demands: Vec<&'static str>,
 }
 

@@ -23,6 +23,8 @@ use crate::model::base::ids::{HostName, TemplateId};
 pub struct PveReadings {
     pub resources: Reading<Resources>,
     pub quorum: Reading<Quorum>,
+    /// They are read only for a command.
+    pub votes: Reading<Votes>,
     pub privileges: Reading<Privileges>,
     /// Hosts in HA maintenance, for versions whose resources do not say.
     pub maintenance: Reading<BTreeSet<HostName>>,

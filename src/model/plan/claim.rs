@@ -10,8 +10,13 @@ use crate::model::{
 
 /// For `count` more VMs. `None` if we make no claims.
 pub fn of(world: &World, group: &NodeGroup, count: u32) -> Option<Claim> {
+    describe(world, group, count).filter(|_| world.uses_claims())
+}
+
+/// What `count` more VMs would take, for a provider that may not see the group.
+pub fn describe(world: &World, group: &NodeGroup, count: u32) -> Option<Claim> {
     let deployment = &group.deployment;
-    let placement = placement(deployment, world).ok().filter(|_| world.uses_claims())?;
+    let placement = placement(deployment, world).ok()?;
     let spec = placement.spec;
     let template_store = || Some(placement.config?.disks.first()?.store.clone());
     let mut claim = Claim {

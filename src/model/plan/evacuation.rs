@@ -2,9 +2,10 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{
+    claim,
     fitting::why_it_takes_none,
     moves, pool,
     replacement::{self, Campaign, Candidate},
@@ -13,10 +14,10 @@ use super::{
 use crate::model::{
     base::ids::{GroupId, HostName, ObjectKey, Uid},
     groups::{group::NodeGroup, verdict::Outlook},
-    observed::{objects::Machine, replacements::Stage, world::World},
+    observed::{claims::Claim, objects::Machine, replacements::Stage, world::World},
     resolve::{
         links::{MachineLinks, link_machines},
-        residents::{Resident, clusters_here, residents},
+        residents::{Resident, clusters_answered_for, is_answered_for, residents},
     },
     snapshot::Snapshot,
 };
@@ -32,17 +33,21 @@ pub enum Departure {
 }
 
 /// Where one host's workers would go. Part of the format of `plan -o json`.
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Evacuation {
     /// Without those that are being deleted, or have their replacement already.
     pub workers: u32,
     pub moved_to: BTreeMap<HostName, u32>,
     pub stranded: Vec<Stranded>,
+    /// The room that it uses, which the next cluster's provider must leave alone.
+    #[serde(skip)]
+    pub taken: Vec<Claim>,
 }
 
 /// The workers of one group that would have nowhere to go.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Stranded {
     /// As `namespace/name`.
     pub cluster: String,
@@ -50,6 +55,8 @@ pub struct Stranded {
     pub workers: u32,
     /// For each group that might have taken them, its limit and the arithmetic. For a worker that may not go, why.
     pub reasons: Vec<String>,
+    /// Some of them could move, if there were room.
+    pub lacks_room: bool,
 }
 
 /// Replaces a host's workers one at a time, as the providers would. Returns the world after that, too.
@@ -62,12 +69,22 @@ pub fn evacuate(world: &World, host: &HostName, departure: Departure) -> (Evacua
     rehearse(&before, host, departure, BTreeMap::new())
 }
 
+/// By lost host: the room that the workers of other clusters would take.
+pub type TakenByLoss = BTreeMap<HostName, Vec<Claim>>;
+
 /// What the loss of each host would come to, each as if it were the only one.
-pub fn lose_each_host(world: &World) -> impl Iterator<Item = (&HostName, Evacuation)> {
+pub fn lose_each_host<'a>(
+    world: &'a World,
+    taken: &'a TakenByLoss,
+) -> impl Iterator<Item = (&'a HostName, Evacuation)> {
     let calm = without_surges(world.clone());
     let of_cluster = |cluster: &ObjectKey| (cluster.clone(), Snapshot::build(what_if::as_cluster(&calm, cluster)));
-    let intact = BTreeMap::from_iter(clusters_here(world).map(of_cluster));
+    let intact = BTreeMap::from_iter(clusters_answered_for(world).map(of_cluster));
     world.pve.host_names().map(move |host| {
+        if let Some(taken) = taken.get(host).filter(|taken| !taken.is_empty()) {
+            let world = what_if::with_room_taken(world, taken);
+            return (host, evacuate(&world, host, Departure::Loss).0);
+        }
         // A lost host changes no other host's room, except by its templates. So most losses need no new snapshot.
         let clones_from_it = |group: &NodeGroup| {
             let is_there = group.pve_template.as_ref().is_some_and(|id| id.host == *host);
@@ -100,6 +117,7 @@ fn rehearse(
         world: without_surges(before.clone()),
         snapshots,
         has_spent: false,
+        taken: Vec::new(),
     };
     let mut evacuation = Evacuation::default();
     let ours = link_machines(&before.inventory, &before.policy.cluster);
@@ -123,12 +141,34 @@ fn rehearse(
             .filter(|_| worker.host == host)
             .for_each(|outcome| evacuation.count(outcome));
     }
+    evacuation.taken = rehearsal.taken;
     (evacuation, rehearsal.world)
 }
 
 impl Evacuation {
     pub fn fits(&self) -> bool {
         self.stranded.is_empty()
+    }
+
+    /// With that of a further cluster.
+    pub fn add(&mut self, other: Self) {
+        self.workers = self.workers.saturating_add(other.workers);
+        for (host, workers) in other.moved_to {
+            let known = self.moved_to.entry(host).or_default();
+            *known = known.saturating_add(workers);
+        }
+        self.stranded.extend(other.stranded);
+    }
+
+    /// For a worker of a cluster that has no provider to move it.
+    pub fn strand(&mut self, cluster: &ObjectKey, why: &str) {
+        self.count(Err(Stranded {
+            cluster: cluster.to_string(),
+            group: None,
+            workers: 1,
+            reasons: vec![why.to_owned()],
+            lacks_room: false,
+        }));
     }
 
     fn count(&mut self, outcome: Result<HostName, Stranded>) {
@@ -141,6 +181,7 @@ impl Evacuation {
                 match self.stranded.iter_mut().find(is_its_group) {
                     Some(known) => {
                         known.workers += 1;
+                        known.lacks_room |= stranded.lacks_room;
                         let further = Vec::from_iter(
                             stranded
                                 .reasons
@@ -165,6 +206,7 @@ fn queue<'a>(world: &'a World, ours: &'a [MachineLinks], last: &HostName) -> Vec
     let is_to_move = |worker: &Resident<'_>| {
         let meta = &worker.machine.meta;
         world.is_draining(worker.host)
+            && is_answered_for(world, &worker.machine.cluster)
             && !worker.machine.control_plane
             && !meta.deleting
             && !is_being_removed(&meta.uid)
@@ -209,6 +251,7 @@ struct Rehearsal {
     snapshots: BTreeMap<ObjectKey, Snapshot>,
     /// Workers were added since those were built, and their room was only taken out of them.
     has_spent: bool,
+    taken: Vec<Claim>,
 }
 
 impl Rehearsal {
@@ -244,6 +287,11 @@ impl Rehearsal {
         let snapshot = self.snapshots.get(cluster).ok_or_else(unknown)?;
         let group = snapshot.group(&chosen).ok_or_else(unknown)?;
         let host = what_if::add_worker(&mut self.world, snapshot, group).ok_or_else(unknown)?;
+        self.taken
+            .extend(claim::describe(&snapshot.world, group, 1).map(|claim| Claim {
+                hosts: vec![host.clone()],
+                ..claim
+            }));
         match (departure, snapshot.member(&machine.meta.uid)) {
             (Departure::Drain, Some((group, member))) => {
                 self.world = what_if::without_machine(&self.world, group, member);
@@ -264,7 +312,8 @@ impl Rehearsal {
 
 fn destination(snapshot: &Snapshot, machine: &Machine, departure: Departure) -> Result<GroupId, Stranded> {
     let world = &snapshot.world;
-    ask(snapshot, machine, |campaign, candidate| {
+    let mut lacks_room = false;
+    let chosen = ask(snapshot, machine, |campaign, candidate| {
         let candidate = lasting(candidate);
         let chosen = match departure {
             Departure::Drain => {
@@ -279,12 +328,14 @@ fn destination(snapshot: &Snapshot, machine: &Machine, departure: Departure) -> 
             }
             Departure::Loss => replacement::place_with_room(world, campaign, &candidate).map(|group| group.id.clone()),
         };
+        lacks_room = chosen.is_err() && !candidate.to.is_empty();
         let are_all_full = !candidate.to.iter().any(|group| group.takes_a_replacement());
         chosen.map_err(|waiting| match are_all_full {
             true => candidate.to.iter().map(|group| why_it_takes_none(group)).collect(),
             false => vec![waiting.detail],
         })
-    })
+    });
+    chosen.map_err(|stranded| Stranded { lacks_room, ..stranded })
 }
 
 /// Puts a question about a Machine on a draining host. Its error is the reasons for which that Machine is stranded.
@@ -317,6 +368,7 @@ impl Stranded {
             group: group.map(|group| group.name().to_owned()),
             workers: 1,
             reasons,
+            lacks_room: false,
         }
     }
 }

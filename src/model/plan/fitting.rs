@@ -22,7 +22,7 @@ use crate::model::{
 pub const MOST_COUNTED: u32 = 1000;
 
 /// What is `None` stays as the group has it.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct VmSize {
     pub vcpus: Option<u32>,
     pub memory: Option<Bytes>,

@@ -3,6 +3,8 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
+use serde::{Deserialize, Serialize};
+
 use super::{
     fitting::why_it_takes_none,
     keeping,
@@ -23,7 +25,7 @@ use crate::model::{
     snapshot::Snapshot,
 };
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Rebalancing {
     pub moves: Vec<PlannedMove>,
     /// Each Machine that cannot be moved, and why.
@@ -32,7 +34,7 @@ pub struct Rebalancing {
     pub sizes: BTreeMap<HostName, u32>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PlannedMove {
     pub machine: Uid,
     pub name: String,

@@ -6,7 +6,7 @@ mod workers;
 use std::sync::Arc;
 
 pub use self::{
-    clusters::{as_cluster, draining, losing},
+    clusters::{as_cluster, draining, losing, with_room_taken},
     workers::{add_worker, spend, without_machine},
 };
 use crate::model::{

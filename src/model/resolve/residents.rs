@@ -43,3 +43,12 @@ pub fn clusters_here(world: &World) -> impl Iterator<Item = &ObjectKey> {
     let all = world.inventory.clusters.keys();
     all.filter(move |key| world.inventory.proxmox_cluster(key).is_some() && !elsewhere.contains(key))
 }
+
+/// A provider knows only its own cluster's settings and Nodes. Of the others it sees just what they take of the hosts.
+pub fn is_answered_for(world: &World, cluster: &ObjectKey) -> bool {
+    world.policy.every_cluster || *cluster == world.policy.cluster
+}
+
+pub fn clusters_answered_for(world: &World) -> impl Iterator<Item = &ObjectKey> {
+    clusters_here(world).filter(|cluster| is_answered_for(world, cluster))
+}

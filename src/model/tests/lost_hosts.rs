@@ -281,3 +281,39 @@ fn the_steps_that_clear_a_host_are_given_only_once_its_vms_are_silent() {
         ],
     );
 }
+
+#[test]
+fn the_last_groups_that_know_the_templates_name_stay_until_another_does() {
+    let mut world = with_a_shared_template();
+    ["pv1", "pv2", "pv3"]
+        .into_iter()
+        .for_each(|host| retire(&mut world, host));
+    assert_eq!(upkeep(&world), "");
+    world.add_host("pv4", 104);
+    world.make_host_groups();
+    assert_eq!(upkeep(&world).matches("delete").count(), 3, "{}", upkeep(&world));
+}
+
+#[test]
+fn a_pool_is_blocked_only_if_no_host_has_room_below_its_sizes() {
+    check(
+        &World::with_a_pool([1, 1]),
+        |world| Report::new(&world.snapshot(), Vec::new(), NOW).pools[0].blocked,
+        &[
+            ("one host is full", |w| w.leave("pv1", gib(1)), false),
+            (
+                "both are",
+                |w| ["pv1", "pv2"].into_iter().for_each(|host| w.leave(host, gib(1))),
+                true,
+            ),
+            ("it is at its maximum", |w| w.annotate(POOL, MAX_SIZE, "2"), false),
+            (
+                "each host is at its own",
+                |w| w.annotate(POOL, "pve-autoscaler/pool-max-per-host", "1"),
+                false,
+            ),
+            ("it cannot be read", |w| w.annotate(POOL, MAX_SIZE, "many"), true),
+            ("it matches no host", |w| w.annotate(POOL, POOL_HOSTS, "none"), true),
+        ],
+    );
+}

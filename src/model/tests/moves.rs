@@ -9,7 +9,7 @@ use crate::model::{
         pool,
         replacement::{Effect, Next},
     },
-    views::drain::{Occupancy, Progress, quorum_warning},
+    views::drain::{Occupancy, Progress},
 };
 
 fn plan(world: &World) -> Next {
@@ -251,14 +251,14 @@ fn the_command_learns_why_a_worker_is_still_there() {
         notify(world);
     }
     let cases: [Case<(Progress, &str)>; 7] = [
-        ("no notice", |_| {}, (Progress::Waiting, "is not acting")),
+        ("no notice", |_| {}, (Progress::Unnoticed, "is not acting")),
         (
             "a notice that has lapsed",
             |w| {
                 notify(w);
                 w.now += NOTICE_LIFETIME;
             },
-            (Progress::Waiting, "is not acting"),
+            (Progress::Unnoticed, "is not acting"),
         ),
         ("in line", |w| acting(w, |_| {}), (Progress::Moving, "in line")),
         ("under way", |w| acting(w, take_step), (Progress::Moving, "on its way")),
@@ -335,28 +335,6 @@ fn a_host_is_safe_to_reboot_only_if_nothing_stays_and_all_of_it_can_be_seen() {
                 "a reading that failed",
                 |w| w.readings("pv1").usage.record(NOW, Err(pve_error(ErrorKind::Other))),
                 false,
-            ),
-        ],
-    );
-}
-
-#[test]
-fn it_warns_if_quorum_would_go() {
-    let mut start = World::example();
-    start.add_host("pv3", 103);
-    check(
-        &start,
-        |world| quorum_warning(world, &"pv1".into()).is_some(),
-        &[
-            ("two of three are left", |_| {}, false),
-            ("another is down already", |w| w.set_offline("pv2"), true),
-            (
-                "two of four are left",
-                |w| {
-                    w.add_host("pv4", 104);
-                    w.set_offline("pv2");
-                },
-                true,
             ),
         ],
     );

@@ -48,6 +48,7 @@ fn check_room(layout: &Layout, memory_gib: Option<u64>) -> Result<(), TestCaseEr
     let answer = Answer::new(
         &bench.world,
         &Question {
+            taken: Default::default(),
             size,
             without_host: None,
         },

@@ -225,3 +225,47 @@ fn a_reply_that_is_json_and_says_nothing_is_no_reading() {
     assert!(parse::resources(r#"{"data":[{"type":"node","node":"pv1"}]}"#).is_err());
     assert!(parse::quorum(r#"{"data":[{"type":"node"},{"type":"node"}]}"#).is_err());
 }
+
+#[test]
+fn a_failed_reading_gets_the_fix_for_its_own_cause_and_is_no_mere_maintenance() {
+    fn forget_privileges(world: &mut World, kind: ErrorKind) {
+        world.pve.privileges = Default::default();
+        world.pve.privileges.record(NOW, Err(pve_error(kind)));
+    }
+    fn forget_usage(world: &mut World, kind: ErrorKind) {
+        world.readings("pv1").usage = Default::default();
+        world.readings("pv1").usage.record(NOW, Err(pve_error(kind)));
+    }
+    let advice = |world: &World| {
+        let limit = world.group("a").binding().cloned().unwrap();
+        let topic = ["role", "host is up", "expired", "that value"]
+            .into_iter()
+            .find(|topic| limit.fix.contains(topic));
+        topic.filter(|_| limit.unread)
+    };
+    check(
+        &World::with_machines(&[]),
+        advice,
+        &[
+            (
+                "privileges that time out",
+                |w| forget_privileges(w, ErrorKind::Unreachable),
+                Some("host is up"),
+            ),
+            (
+                "privileges that are refused",
+                |w| forget_privileges(w, ErrorKind::Forbidden),
+                Some("role"),
+            ),
+            ("a 401", |w| forget_usage(w, ErrorKind::Unauthorized), Some("expired")),
+            (
+                "an unreadable HA status",
+                |w| {
+                    w.pve.maintenance = Default::default();
+                    w.pve.maintenance.record(NOW, Err(pve_error(ErrorKind::Unreadable)));
+                },
+                Some("that value"),
+            ),
+        ],
+    );
+}

@@ -4,13 +4,21 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::fixture::*;
-use crate::{capi::parse::pod::pod, model::views::why::Why};
+use super::host_fixture::*;
+use crate::{
+    capi::parse::pod::pod,
+    model::views::{
+        pending::Pending,
+        why::{Outlook, Why},
+    },
+};
 
 fn ask(world: &World, spec: &Value) -> Why {
     Why::new(
         &world.snapshot(),
-        &pod(&serde_json::from_value(json!({"spec": spec})).unwrap()),
+        &pod(
+            &serde_json::from_value(json!({"metadata": {"namespace": claim("data").namespace}, "spec": spec})).unwrap(),
+        ),
     )
 }
 
@@ -107,11 +115,64 @@ fn with_many_groups_the_event_gives_up_the_arithmetic_first() {
 }
 
 #[test]
-fn it_says_what_it_cannot_judge() {
-    let required = json!({"requiredDuringSchedulingIgnoredDuringExecution": {}});
-    let spec = json!({"affinity": {"nodeAffinity": required}, "volumes": [{"persistentVolumeClaim": {}}]});
+fn affinities_and_volumes_are_judged_and_the_outlook_owns_up_to_the_rest() {
+    let needing = |key: &str, operator: &str, value: &str| {
+        let term = json!({"matchExpressions": [{"key": key, "operator": operator, "values": [value]}]});
+        json!({"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}}})
+    };
+    let claiming = |name: &str| json!({"volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": name}}]});
+    let spreading = |when: &str| json!({"topologySpreadConstraints": [{"whenUnsatisfiable": when}]});
+    let mut world = World::with_machines(&[Stage::Joined]);
+    world.store_data_on("a-1");
+    world.add_volume("anywhere", &[]);
+    for (spec, cause, outlook) in [
+        (needing("kubernetes.io/os", "In", "linux"), "can-grow", Outlook::CanGrow),
+        (
+            needing("kubernetes.io/os", "NotIn", "linux"),
+            "affinity",
+            Outlook::NoFit,
+        ),
+        (
+            needing("kubernetes.io/hostname", "In", "a-1"),
+            "affinity",
+            Outlook::NoFit,
+        ),
+        (
+            needing("kubernetes.io/hostname", "NotIn", "a-1"),
+            "can-grow",
+            Outlook::CanGrow,
+        ),
+        (needing("cores", "Gt", "4"), "can-grow", Outlook::CannotTell),
+        (claiming("data"), "volume", Outlook::NoFit),
+        (claiming("anywhere"), "can-grow", Outlook::CanGrow),
+        (claiming("unbound"), "can-grow", Outlook::CannotTell),
+        (spreading("DoNotSchedule"), "can-grow", Outlook::CannotTell),
+        (spreading("ScheduleAnyway"), "can-grow", Outlook::CanGrow),
+    ] {
+        let why = ask(&world, &spec);
+        assert_eq!(
+            (why.groups[0].cause().as_str(), why.outlook),
+            (cause, outlook),
+            "{spec}"
+        );
+    }
+}
+
+#[test]
+fn pending_pods_are_grouped_by_cause_and_a_pool_is_named_once() {
+    let mut world = World::with_a_pool([0, 0]);
+    world.leave("pv1", gib(1));
+    world.leave("pv2", gib(1));
+    let pods = ["1", "64", "2"].map(|cpus| {
+        let found = json!({"metadata": {"namespace": "shop", "name": cpus}, "spec": requesting(json!({"cpu": cpus}))});
+        pod(&serde_json::from_value(found).unwrap())
+    });
+    let causes = Pending::new(&world.snapshot(), &pods, 3).causes;
     assert_eq!(
-        ask(&World::example(), &spec).not_judged[..2],
-        ["node affinity", "volumes"]
+        Vec::from_iter(causes.iter().map(|cause| format!("{}: {}", cause.who(), cause.summary))),
+        [
+            format!("shop/1 and 1 more: no room in {POOL} (reservable-memory)"),
+            format!("shop/64: no new Node would do in {POOL} (too-small)"),
+        ]
     );
 }

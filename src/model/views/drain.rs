@@ -5,46 +5,54 @@ use std::{
     time::Duration,
 };
 
-use jiff::Timestamp;
-
-use super::dependence;
 use crate::model::{
     base::{
-        ids::HostName,
+        ids::{HostName, ObjectKey},
         units::{count, counted},
     },
     groups::{group::NodeGroup, member::Member, verdict::Outlook},
-    observed::{host_states::HOSTS_CONFIG_MAP, objects::Machine, pve::Quorum, world::World},
+    observed::{host_states::HOSTS_CONFIG_MAP, objects::Machine, world::World},
     plan::{evacuation::NOT_IN_A_GROUP, moves, replacement::Candidate, what_if},
     resolve::{
         guests::row_of,
-        residents::{Resident, clusters_here, residents},
+        residents::{Resident, is_answered_for, residents},
     },
     snapshot::Snapshot,
 };
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
 /// Ample for pods to end and volumes to detach. After it, a deletion no longer counts as progress.
 const LONGEST_DELETION: Duration = Duration::from_secs(600);
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Occupancy {
     pub workers: Vec<Worker>,
     /// VMs that were asked for before the host was closed, and may yet arrive.
     pub coming: u32,
-    /// In words, all else that a reboot would hit. So too whatever keeps us from knowing that.
-    pub others: Vec<String>,
+    /// In words, the control planes there, and whatever keeps us from knowing what else runs.
+    others: BTreeSet<String>,
+    /// By VMID, the name of each guest that runs there. A stopped guest loses nothing by a reboot.
+    running: BTreeMap<u32, String>,
+    /// The VMIDs that belong to Machines.
+    of_machines: BTreeSet<u32>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Worker {
+    pub cluster: ObjectKey,
+    /// This is the word of its own cluster's provider, or of a command that has read that cluster itself.
+    pub is_first_hand: bool,
     /// As `namespace/name`.
     pub machine: String,
     pub progress: Progress,
     pub detail: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Progress {
+    /// Its provider has yet to take it up, as is usual in a drain's first moments.
+    Unnoticed,
     Moving,
     /// Nothing is happening to it, which may change by itself.
     Waiting,
@@ -64,17 +72,39 @@ impl Occupancy {
                 .or_insert_with(|| Snapshot::build(what_if::as_cluster(world, &machine.cluster)));
             let (progress, detail) = progress(of_cluster, machine, host);
             workers.push(Worker {
+                cluster: machine.cluster.clone(),
+                is_first_hand: is_answered_for(world, &machine.cluster),
                 machine: machine.meta.key.to_string(),
                 progress,
                 detail,
             });
         }
         let unfinished = count(here.iter().filter(|resident| !resident.proxmox_machine.provisioned));
+        let usage = world.pve.host(host).usage.get();
+        let guests = usage.into_iter().flat_map(|usage| &usage.guests);
+        let running = guests.filter(|(_, guest)| guest.running);
+        let vms = here.iter().map(|resident| resident.proxmox_machine);
+        let listed = vms.filter(|vm| row_of(vm, &world.pve).is_some());
         Self {
             workers,
             coming: snapshot.ledger.host(host).coming.saturating_sub(unfinished),
             others: others(world, host, &here),
+            running: running.map(|(vmid, guest)| (*vmid, guest.name.clone())).collect(),
+            of_machines: listed.filter_map(|vm| vm.vmid).collect(),
         }
+    }
+
+    /// With another cluster's answer. Their providers may or may not see each other's Machines.
+    pub fn merge(mut self, other: Self) -> Self {
+        self.workers.extend(other.workers);
+        self.workers
+            .sort_by_key(|worker| (worker.machine.clone(), !worker.is_first_hand));
+        self.workers.dedup_by(|a, b| a.machine == b.machine);
+        self.coming = self.coming.max(other.coming);
+        self.others.extend(other.others);
+        self.running.extend(other.running);
+        self.of_machines.extend(other.of_machines);
+        self
     }
 
     pub fn has(&self, progress: Progress) -> bool {
@@ -83,7 +113,7 @@ impl Occupancy {
 
     /// Whether waiting may leave fewer workers on the host.
     pub fn may_change(&self) -> bool {
-        self.has(Progress::Moving) || self.has(Progress::Waiting) || self.coming > 0
+        self.workers.iter().any(|worker| worker.progress != Progress::Staying) || self.coming > 0
     }
 
     pub fn is_drained(&self) -> bool {
@@ -97,7 +127,11 @@ impl Occupancy {
             .iter()
             .map(|worker| format!("worker {}: {}", worker.machine, worker.detail));
         let coming = (self.coming > 0).then(|| format!("{} that may still be made there", counted(self.coming, "VM")));
-        workers.chain(coming).chain(self.others.iter().cloned()).collect()
+        let strangers = self.running.iter().filter(|(vmid, _)| !self.of_machines.contains(vmid));
+        let strangers = strangers
+            .map(|(vmid, name)| format!("guest {vmid} ({name}): it is running, and is no Machine that we see"));
+        let others = self.others.iter().cloned();
+        workers.chain(coming).chain(others).chain(strangers).collect()
     }
 }
 
@@ -167,85 +201,36 @@ fn progress_in_group(snapshot: &Snapshot, group: &NodeGroup, member: &Member) ->
              chart's drain.enabled must let it read the ConfigMap {}/{HOSTS_CONFIG_MAP}",
             world.policy.cluster, world.policy.shared_namespace
         );
-        return (Progress::Waiting, why);
+        return (Progress::Unnoticed, why);
     };
     if let Some(why) = notice.stays.remove(member.name()) {
         return (Progress::Staying, why);
     }
-    let is_getting_its_replacement = |other: &&NodeGroup| {
-        let awaited = other.newcomers.for_old(member.uid());
-        awaited.is_some_and(|awaited| !awaited.newcomer.is_ready())
-    };
-    match snapshot.groups.iter().find(is_getting_its_replacement) {
-        Some(destination) => (
+    let with_its_replacement = |other| Some((NodeGroup::name(other), other.newcomers.for_old(member.uid())?));
+    let replacement = snapshot.groups.iter().find_map(with_its_replacement);
+    match (replacement, notice.waiting) {
+        (Some((destination, awaited)), _) if !awaited.newcomer.is_ready() => (
             Progress::Moving,
-            format!("its replacement is on its way in {}", destination.name()),
+            format!("its replacement is on its way in {destination}"),
         ),
-        None => match notice.waiting {
-            Some(why) => (Progress::Waiting, why),
-            None => (Progress::Moving, "it is in line".to_owned()),
-        },
+        (_, Some(why)) => (Progress::Waiting, why),
+        (Some(_), None) => (Progress::Moving, "its replacement is ready".to_owned()),
+        (None, None) => (Progress::Moving, "it is in line".to_owned()),
     }
 }
 
-/// A stopped guest loses nothing by a reboot.
-fn others(world: &World, host: &HostName, residents: &[Resident<'_>]) -> Vec<String> {
+fn others(world: &World, host: &HostName, residents: &[Resident<'_>]) -> BTreeSet<String> {
     let control_planes = residents.iter().filter(|resident| resident.machine.control_plane);
-    let mut others = Vec::from_iter(
+    let mut others = BTreeSet::from_iter(
         control_planes.map(|resident| format!("control plane {}: only workers are moved", resident.machine.meta.key)),
     );
 
     let reading = &world.pve.host(host).usage;
-    let Some(usage) = reading.get().filter(|_| reading.error.is_none()) else {
-        others.push(format!(
-            "whatever else runs there, as {host} cannot be read: {}",
-            reading.why_not()
-        ));
-        return others;
-    };
-    if !world.pve.saw_every_guest(reading) {
-        others.push("any guest that the token may not see".to_owned());
-    }
-    let machines = residents.iter().map(|resident| resident.proxmox_machine);
-    let named = BTreeSet::from_iter(
-        machines
-            .filter(|vm| row_of(vm, &world.pve).is_some())
-            .filter_map(|vm| vm.vmid),
-    );
-    for (vmid, guest) in usage
-        .guests
-        .iter()
-        .filter(|(vmid, guest)| guest.running && !named.contains(vmid))
-    {
-        others.push(format!(
-            "guest {vmid} ({}): it is running, and is no Machine that we see",
-            guest.name
-        ));
+    if reading.get().is_none() || reading.error.is_some() {
+        let why = reading.why_not();
+        others.insert(format!("whatever else runs there, as {host} cannot be read: {why}"));
+    } else if !world.pve.saw_every_guest(reading) {
+        others.insert("any guest that the token may not see".to_owned());
     }
     others
-}
-
-/// What cannot grow, in any cluster, while the host is down.
-pub fn dependents(world: &World, host: &HostName) -> Vec<String> {
-    let snapshots = clusters_here(world).map(|cluster| Snapshot::build(what_if::as_cluster(world, cluster)));
-    let all = snapshots.flat_map(|snapshot| dependence::of_all(&snapshot));
-    let on_it = all.filter(|dependence| dependence.template.host == *host);
-    on_it.map(|dependence| dependence.to_string()).collect()
-}
-
-/// PVE does not tell us of a QDevice, nor of hosts with several votes.
-pub fn quorum_warning(world: &World, host: &HostName) -> Option<String> {
-    let hosts = &world.pve.resources.get()?.hosts;
-    let is_a_cluster = hosts.len() > 1 && world.pve.quorum.get() != Some(&Quorum::Standalone);
-    let left = hosts
-        .iter()
-        .filter(|(name, member)| *name != host && !member.offline)
-        .count();
-    (is_a_cluster && left * 2 <= hosts.len()).then(|| {
-        format!(
-            "without {host}, {left} of {} hosts are up, which is no quorum unless there is a QDevice. PVE can then \
-             make and start no VM",
-            hosts.len()
-        )
-    })
 }

@@ -37,25 +37,14 @@ pub struct HostReport {
     pub error: Option<String>,
     pub memory: Option<HostMemory>,
     pub largest_guests: Vec<GuestReport>,
-    #[serde(default)]
     pub neighbours: Vec<Neighbour>,
-    #[serde(default)]
     pub state: HostState,
-    #[serde(default = "yes")]
     pub has_group: bool,
     /// A provider does not ask a host that has no group. `up` is then the word of the PVE cluster.
-    #[serde(default = "yes")]
     pub polled: bool,
     /// Of our own cluster.
-    #[serde(default)]
     pub workers: u32,
-    #[serde(default)]
     pub clusters: Vec<ClusterShare>,
-}
-
-/// An earlier release listed only hosts that had a group, and polled them all.
-fn yes() -> bool {
-    true
 }
 
 /// What one cluster has on a host.
@@ -181,13 +170,12 @@ fn memory_of(
 impl HostReport {
     /// What sets it apart from a host that is simply in use, such as `draining, 2 workers left`.
     pub fn remark(&self) -> Option<String> {
-        // Whoever waits to reboot it waits for every cluster. An earlier release's report lists none.
+        // Whoever waits to reboot it waits for every cluster.
         let workers = self
             .clusters
             .iter()
             .map(|share| share.workers)
-            .sum::<u32>()
-            .max(self.workers);
+            .fold(0, u32::saturating_add);
         match self.state {
             HostState::Draining => Some(format!("draining, {} left", counted(workers, "worker"))),
             HostState::Cordoned => Some(self.state.to_string()),

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use super::{dependence, drain::quorum_warning};
+use super::{dependence, quorum};
 use crate::model::{
     base::{
         ids::{HostName, ObjectKey},
@@ -14,25 +14,27 @@ use crate::model::{
     groups::group::NodeGroup,
     observed::world::World,
     plan::{
-        evacuation::{Departure, Evacuation, evacuate, lose_each_host},
+        evacuation::{Departure, Evacuation, TakenByLoss, evacuate, lose_each_host},
         fitting::{self, VmSize},
         pool::has_role,
         what_if,
     },
     resolve::{
         pools::{Pool, Role},
-        residents::clusters_here,
+        residents::clusters_answered_for,
     },
     snapshot::Snapshot,
 };
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Question {
     pub size: VmSize,
     pub without_host: Option<HostName>,
+    /// By the clusters whose providers have answered already.
+    pub taken: TakenByLoss,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Answer {
     /// Each as if no other grew.
     pub room: Vec<Room>,
@@ -40,7 +42,7 @@ pub struct Answer {
 }
 
 /// For a pool, or for a group that is in none.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Room {
     /// As `namespace/name`.
@@ -56,7 +58,7 @@ pub struct Room {
     pub allowed: u32,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Loss {
     pub host: HostName,
@@ -71,7 +73,7 @@ pub struct Loss {
 }
 
 /// How much of a pool one host takes with it.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Share {
     /// As `namespace/name`.
     pub cluster: String,
@@ -87,7 +89,7 @@ impl Answer {
         // Before the provider is installed, a pool has no host group yet.
         let world = &what_if::with_planned_groups(world);
         let of_cluster = |cluster| Snapshot::build(what_if::as_cluster(world, cluster));
-        let snapshots = Vec::from_iter(clusters_here(world).map(of_cluster));
+        let snapshots = Vec::from_iter(clusters_answered_for(world).map(of_cluster));
         let dependences = Vec::from_iter(snapshots.iter().flat_map(dependence::of_all));
         let loss = |host: &HostName, evacuation: Evacuation| {
             let on_it = dependences
@@ -97,7 +99,7 @@ impl Answer {
                 host: host.clone(),
                 fits: evacuation.fits(),
                 evacuation,
-                quorum_warning: quorum_warning(world, host),
+                quorum_warning: quorum::of_pve(world, host).map(|lost| lost.message),
                 shares: snapshots
                     .iter()
                     .flat_map(|snapshot| Share::of_all(snapshot, host))
@@ -107,21 +109,38 @@ impl Answer {
         };
         let (losses, after) = match &question.without_host {
             Some(host) => {
-                let (evacuation, after) = evacuate(world, host, Departure::Loss);
+                let taken = question.taken.get(host).map_or(&[][..], Vec::as_slice);
+                let (evacuation, after) = evacuate(&what_if::with_room_taken(world, taken), host, Departure::Loss);
                 (vec![loss(host, evacuation)], after)
             }
             None if question.size == VmSize::default() => {
-                let losses = lose_each_host(world).map(|(host, evacuation)| loss(host, evacuation));
+                let losses = lose_each_host(world, &question.taken).map(|(host, evacuation)| loss(host, evacuation));
                 (losses.collect(), world.clone())
             }
             None => (Vec::new(), world.clone()),
         };
         let named = &world.policy.cluster;
-        let clusters = clusters_here(world).filter(|cluster| named.name.is_empty() || *cluster == named);
+        let clusters = clusters_answered_for(world).filter(|cluster| named.name.is_empty() || *cluster == named);
         let room = clusters.flat_map(|cluster| Room::of_cluster(&after, cluster, question.size));
         Self {
             room: room.collect(),
             losses,
+        }
+    }
+
+    /// With that of a further cluster.
+    pub fn add(&mut self, other: Self) {
+        self.room.extend(other.room);
+        for loss in other.losses {
+            match self.losses.iter_mut().find(|known| known.host == loss.host) {
+                Some(known) => {
+                    known.fits &= loss.fits;
+                    known.evacuation.add(loss.evacuation);
+                    known.shares.extend(loss.shares);
+                    known.template_warnings.extend(loss.template_warnings);
+                }
+                None => self.losses.push(loss),
+            }
         }
     }
 }

@@ -38,8 +38,9 @@ pub struct PoolReport {
     pub hosts: Vec<PoolHostReport>,
     pub left_out: Vec<LeftOut>,
     pub upgrade: Option<Upgrade>,
-    #[serde(default)]
     pub moves: Option<Moves>,
+    /// None of its groups has room, though its sizes would let it grow.
+    pub blocked: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::Display)]
@@ -56,7 +57,6 @@ pub enum State {
 #[serde(rename_all = "camelCase")]
 pub struct PoolHostReport {
     pub name: HostName,
-    #[serde(default)]
     pub standing: Standing,
     /// The one that grows there, or else one that has Machines there. Empty if there is neither.
     pub group: String,
@@ -131,6 +131,12 @@ impl PoolHostReport {
     /// Such as `room for 3, by storage`.
     pub fn room(&self) -> String {
         match (self.standing, self.binding_limit) {
+            (Standing::Used, Some(LimitName::PoolSize)) => {
+                format!("room for {}, up to the pool's maximum", self.headroom)
+            }
+            (Standing::Used, Some(LimitName::MaxSize)) => {
+                format!("room for {}, up to pool-max-per-host", self.headroom)
+            }
             (Standing::Used, Some(limit)) => format!("room for {}, by {limit}", self.headroom),
             (Standing::Used, None) => format!("room for {}", self.headroom),
             (Standing::Unused, _) => "does not grow".to_owned(),
@@ -202,7 +208,10 @@ impl PoolReport {
 
         let active = pool.active();
         let left_out = active.iter().flat_map(|active| left_out(active, world));
+        let size = groups.iter().map(size).fold(0, u32::saturating_add);
+        let is_at_its_maximum = active.is_some_and(|active| size >= active.settings.max);
         Self {
+            blocked: !pool.has_ended() && !is_at_its_maximum && has_no_room(&groups),
             name: pool.name.clone(),
             state: match pool.state {
                 PoolState::Active(_) => State::Active,
@@ -211,7 +220,7 @@ impl PoolReport {
             },
             min: active.map(|active| active.settings.min),
             max: active.map(|active| active.settings.max),
-            size: groups.iter().map(size).fold(0, u32::saturating_add),
+            size,
             ready: count(
                 groups
                     .iter()
@@ -230,6 +239,50 @@ impl PoolReport {
             upgrade: is_upgrading(snapshot, pool).then(|| Upgrade::new(pool, snapshot)),
             moves: Moves::new(pool, snapshot),
         }
+    }
+
+    /// Such as `2 on pv1, 3 on pv2`. `None` if it has no Machine.
+    pub fn spread(&self) -> Option<String> {
+        let hosts = self.hosts.iter().filter(|host| host.machines > 0);
+        let parts = Vec::from_iter(hosts.map(|host| format!("{} on {}", host.machines, host.name)));
+        (!parts.is_empty()).then(|| parts.join(", "))
+    }
+
+    /// Such as `4 on pv1, 2 on pv2; none on pv3 (storage)`. Each host's figure holds if no other grows.
+    pub fn room(&self) -> String {
+        if let Some(max) = self.max.filter(|max| self.size >= *max) {
+            return format!("none, as the pool is at its maximum of {max}");
+        }
+        let (open, closed): (Vec<_>, Vec<_>) = self.hosts.iter().partition(|host| host.headroom > 0);
+        let open = Vec::from_iter(open.iter().map(|host| format!("{} on {}", host.headroom, host.name)));
+
+        let mut by_cause: BTreeMap<String, Vec<&str>> = BTreeMap::new();
+        for host in closed {
+            let cause = match (host.standing, host.binding_limit) {
+                (Standing::Used, Some(LimitName::MaxSize)) => "pool-max-per-host".to_owned(),
+                (Standing::Used, Some(limit)) => limit.to_string(),
+                (standing, _) => standing.to_string(),
+            };
+            by_cause.entry(cause).or_default().push(&host.name);
+        }
+        for host in self.hosts_left_out() {
+            by_cause.entry("left out".to_owned()).or_default().push(host);
+        }
+        let closed = by_cause
+            .iter()
+            .map(|(cause, hosts)| format!("none on {} ({cause})", hosts.join(", ")));
+        let parts = Vec::from_iter((!open.is_empty()).then(|| open.join(", ")).into_iter().chain(closed));
+        if parts.is_empty() {
+            "none".to_owned()
+        } else {
+            parts.join("; ")
+        }
+    }
+
+    /// Those that have no row among its hosts.
+    pub fn hosts_left_out(&self) -> impl Iterator<Item = &HostName> {
+        let left_out = self.left_out.iter().map(|left_out| &left_out.host);
+        left_out.filter(|name| self.hosts.iter().all(|host| host.name != **name))
     }
 
     /// Such as `size 8 in 2 to 20, 8 ready, 8 on v1.34.0`.
@@ -251,6 +304,15 @@ impl PoolReport {
             String::from_iter(versions.chain(lost))
         )
     }
+}
+
+/// A pool whose every host has reached `pool-max-per-host` is as large as its operator wants it.
+fn has_no_room(groups: &[&NodeGroup]) -> bool {
+    let meant_to_grow = |group: &&&NodeGroup| group.pool.is_none() || pool::has_role(group, Role::Current);
+    let is_content = |group: &&NodeGroup| group.binding().is_some_and(|limit| limit.name.is_a_set_size());
+    let mut growing = groups.iter().filter(meant_to_grow).peekable();
+    let has_its_size = growing.peek().is_some() && growing.all(is_content);
+    !has_its_size && groups.iter().all(|group| group.headroom == 0)
 }
 
 fn version<'a>(group: &'a NodeGroup, member: &Member) -> &'a str {

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     host::{self, HostReport},
+    pending::Pending,
     pool::{self, PoolReport},
 };
 use crate::model::{
@@ -27,7 +28,7 @@ use crate::model::{
         keeping::{self, Kept},
         what_if,
     },
-    resolve::residents::clusters_here,
+    resolve::residents::clusters_answered_for,
     snapshot::Snapshot,
 };
 
@@ -41,13 +42,14 @@ pub struct Report {
     /// Only a running provider knows this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub autoscaler: Option<AutoscalerReport>,
-    #[serde(default)]
+    /// They are listed only for `status` and the page.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pending: Option<Pending>,
     pub pools: Vec<PoolReport>,
     pub groups: Vec<GroupReport>,
     pub hosts: Vec<HostReport>,
     pub skipped: Vec<Skipped>,
     pub problems: Vec<ProblemReport>,
-    #[serde(default)]
     pub kept: Vec<KeptReport>,
     /// The newest first.
     pub decisions: Vec<Decision>,
@@ -125,9 +127,7 @@ pub struct GroupReport {
     pub id: GroupId,
     pub name: String,
     /// The pool that sets its sizes, and its role there.
-    #[serde(default)]
     pub pool: Option<String>,
-    #[serde(default)]
     pub role: Option<String>,
     pub hosts: Vec<HostName>,
     pub vcpus: Option<u32>,
@@ -153,7 +153,7 @@ pub struct MachineCounts {
 }
 
 /// Every cluster on the hosts. This is the format of `status -A -o json`.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Overview {
     /// Their `hosts` are empty.
     pub clusters: Vec<Report>,
@@ -169,7 +169,7 @@ impl Overview {
             clusters: Vec::new(),
             hosts: host::of_all(snapshot, now),
         };
-        for cluster in clusters_here(world) {
+        for cluster in clusters_answered_for(world) {
             let mut report = Report::new(&Snapshot::build(what_if::as_cluster(world, cluster)), Vec::new(), now);
             for seen in std::mem::take(&mut report.hosts) {
                 if let Some(host) = overview.hosts.iter_mut().find(|host| host.name == seen.name) {
@@ -178,10 +178,39 @@ impl Overview {
             }
             overview.clusters.push(report);
         }
-        for host in &mut overview.hosts {
-            host.workers = host.clusters.iter().map(|share| share.workers).sum();
-        }
+        overview.count_workers();
         overview
+    }
+
+    /// With that of a further cluster.
+    pub fn add(&mut self, other: Self) {
+        self.clusters.extend(other.clusters);
+        for seen in other.hosts {
+            let Some(host) = self.hosts.iter_mut().find(|host| host.name == seen.name) else {
+                self.hosts.push(seen);
+                continue;
+            };
+            host.has_group |= seen.has_group;
+            host.clusters.extend(seen.clusters);
+            host.clusters.sort_by(|a, b| a.cluster.cmp(&b.cluster));
+            host.clusters.dedup_by(|a, b| a.cluster == b.cluster);
+            // Each provider counts the other clusters' workers among the other guests.
+            if let Some((memory, theirs)) = host.memory.as_mut().zip(seen.memory) {
+                memory.workers += theirs.workers;
+                memory.other_guests = memory.other_guests - theirs.workers;
+            }
+        }
+        self.count_workers();
+    }
+
+    fn count_workers(&mut self) {
+        for host in &mut self.hosts {
+            host.workers = host
+                .clusters
+                .iter()
+                .map(|share| share.workers)
+                .fold(0, u32::saturating_add);
+        }
     }
 }
 
@@ -223,6 +252,7 @@ impl Report {
             namespace: policy.namespace.clone(),
             dry_run: policy.dry_run,
             autoscaler: None,
+            pending: None,
             pools: pool::of_all(snapshot),
             groups: snapshot.groups.iter().map(GroupReport::new).collect(),
             hosts: host::of_all(snapshot, now),

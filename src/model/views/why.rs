@@ -2,15 +2,23 @@
 //!
 //! Whoever can see the pod may read this, so it names no other guest or cluster. No limit's text does.
 
-use serde::Serialize;
+use std::collections::HashMap;
+
+use serde::{Deserialize, Serialize};
 
 use crate::model::{
     base::{
+        ids::ObjectKey,
         limit_name::LimitName,
+        selector::{Requirement, Selector},
         units::{Bytes, parse_milli},
     },
     groups::{group::NodeGroup, node_template::NodeTemplate},
-    observed::pod::Pod,
+    observed::{
+        node::{HOSTNAME, NAME_FIELD},
+        pod::Pod,
+        volumes::Volume,
+    },
     plan::{decision::abridged, pool::has_role},
     resolve::pools::Role,
     snapshot::Snapshot,
@@ -19,28 +27,46 @@ use crate::model::{
 /// The API server refuses a longer message.
 const LONGEST_NOTE: usize = 1000;
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+const DAEMON_SETS: &str = "what DaemonSets take of a new Node";
+
+/// No Node has this name, so a list of names never has a new Node's.
+const UNNAMED: &str = "(new)";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Why {
     /// As `namespace/name`.
     pub pod: String,
     pub node: Option<String>,
+    pub outlook: Outlook,
     /// Without a pool's members that never grow.
     pub groups: Vec<Answer>,
     /// Any of these can keep the pod off a group that seems to fit.
-    pub not_judged: Vec<&'static str>,
+    pub not_judged: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+/// What the groups' answers come to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Outlook {
+    NoRoom,
+    NoFit,
+    /// A group has room, and the pod asks for something that we do not judge, or the group's Node is unknown.
+    CannotTell,
+    CanGrow,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Answer {
     pub group: String,
+    pub pool: Option<String>,
     pub verdict: Verdict,
     pub limit: Option<LimitName>,
     pub detail: String,
     pub fix: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, strum::Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
 pub enum Verdict {
@@ -51,28 +77,89 @@ pub enum Verdict {
     TooSmall,
     Selector,
     Taint,
+    Affinity,
+    /// One of the pod's volumes cannot be reached from its Node.
+    Volume,
     /// It has room, and its Node cannot be told.
     Unknown,
 }
 
-impl Why {
-    pub fn new(snapshot: &Snapshot, pod: &Pod) -> Self {
+/// What any pod is held against: the groups that may grow, each with its next Node, and the volumes.
+pub struct Offers<'a> {
+    groups: Vec<(&'a NodeGroup, Option<NodeTemplate>)>,
+    volumes_by_claim: HashMap<&'a ObjectKey, &'a Volume>,
+}
+
+impl<'a> Offers<'a> {
+    pub fn new(snapshot: &'a Snapshot) -> Self {
         let grows = |group: &&NodeGroup| {
             let speaks_for_its_pool = snapshot
                 .pool(group.name())
                 .is_some_and(|pool| !pool.has_a_current_group());
             group.pool.is_none() || has_role(group, Role::Current) || speaks_for_its_pool
         };
+        let groups = snapshot.groups.iter().filter(grows);
+        // A volume that was retained still names its old claim, and a new claim of that name is not bound to it.
+        let bound = snapshot
+            .world
+            .inventory
+            .volumes
+            .values()
+            .filter(|volume| !volume.is_retained);
         Self {
+            groups: groups.map(|group| (group, next_node(group))).collect(),
+            volumes_by_claim: bound
+                .filter_map(|volume| Some((volume.claim.as_ref()?, &**volume)))
+                .collect(),
+        }
+    }
+
+    pub fn to(&self, pod: &Pod) -> Why {
+        let bound = pod
+            .claims
+            .iter()
+            .filter_map(|claim| Some((claim, *self.volumes_by_claim.get(claim)?)));
+        let volumes = Vec::from_iter(bound);
+        let answer =
+            |(group, node): &(&NodeGroup, Option<NodeTemplate>)| Answer::new(group, node.as_ref(), pod, &volumes);
+        let groups = Vec::from_iter(self.groups.iter().map(answer));
+
+        // Where a claim's volume will be made is its storage class's choice.
+        let unbound = (volumes.len() < pod.claims.len()).then_some("volumes");
+        let unjudged = Vec::from_iter(pod.other_demands.iter().copied().chain(unbound));
+        let has = |verdict| groups.iter().any(|answer| answer.verdict == verdict);
+        let outlook = if has(Verdict::CanGrow) && unjudged.is_empty() {
+            Outlook::CanGrow
+        } else if has(Verdict::CanGrow) || has(Verdict::Unknown) {
+            Outlook::CannotTell
+        } else if has(Verdict::Blocked) {
+            Outlook::NoRoom
+        } else {
+            Outlook::NoFit
+        };
+        Why {
             pod: pod.key.to_string(),
             node: pod.node.clone(),
-            groups: snapshot
-                .groups
-                .iter()
-                .filter(grows)
-                .map(|group| Answer::new(group, pod))
-                .collect(),
-            not_judged: [&pod.other_demands[..], &["what DaemonSets take of a new Node"]].concat(),
+            outlook,
+            groups,
+            not_judged: unjudged.into_iter().chain([DAEMON_SETS]).map(String::from).collect(),
+        }
+    }
+}
+
+impl Why {
+    pub fn new(snapshot: &Snapshot, pod: &Pod) -> Self {
+        Offers::new(snapshot).to(pod)
+    }
+
+    /// Why the outlook cannot be told, such as `topology spread is not judged`.
+    pub fn doubt(&self) -> String {
+        let demands = self.not_judged.iter().map(String::as_str);
+        let demands = Vec::from_iter(demands.filter(|demand| *demand != DAEMON_SETS));
+        if demands.is_empty() {
+            "what a new Node would be like is unknown".to_owned()
+        } else {
+            format!("we do not judge its {}", demands.join(" and "))
         }
     }
 
@@ -106,16 +193,16 @@ impl Why {
 }
 
 impl Answer {
-    fn new(group: &NodeGroup, pod: &Pod) -> Self {
+    fn new(group: &NodeGroup, node: Option<&NodeTemplate>, pod: &Pod, volumes: &[(&ObjectKey, &Volume)]) -> Self {
         let answer = |verdict, detail| Self {
             group: group.name().to_owned(),
+            pool: group.pool.as_ref().map(|membership| membership.pool.clone()),
             verdict,
             limit: None,
             detail,
             fix: String::new(),
         };
-        let node = next_node(group);
-        if let Some((verdict, detail)) = node.as_ref().and_then(|node| misfit(node, pod)) {
+        if let Some((verdict, detail)) = node.and_then(|node| misfit(node, pod, volumes)) {
             return answer(verdict, detail);
         }
         match group.binding().filter(|_| group.headroom == 0) {
@@ -149,16 +236,39 @@ fn next_node(group: &NodeGroup) -> Option<NodeTemplate> {
         node.labels.extend((*live.labels).clone());
         node.allocatable.extend((*live.allocatable).clone());
     }
+    node.labels.insert(HOSTNAME.to_owned(), UNNAMED.to_owned());
     Some(node)
 }
 
-fn misfit(node: &NodeTemplate, pod: &Pod) -> Option<(Verdict, String)> {
+/// `None` if the Node matches one of the terms, or there is none. Otherwise what it lacks of the first.
+fn unmet<'a>(terms: &'a [Selector], node: &NodeTemplate) -> Option<&'a Requirement> {
+    let label = |key: &str| match key {
+        NAME_FIELD => Some(UNNAMED),
+        _ => node.labels.get(key).map(String::as_str),
+    };
+    if terms.iter().any(|term| term.matches_by(label)) {
+        return None;
+    }
+    let mut requirements = terms.first()?.0.iter();
+    requirements.find(|requirement| !requirement.allows(label(&requirement.key)))
+}
+
+fn misfit(node: &NodeTemplate, pod: &Pod, volumes: &[(&ObjectKey, &Volume)]) -> Option<(Verdict, String)> {
     let mut wanted = pod.node_selector.iter();
     if let Some((key, value)) = wanted.find(|(key, value)| node.labels.get(*key) != Some(value)) {
         return Some((Verdict::Selector, format!("its Node lacks the label {key}={value}")));
     }
     if let Some(taint) = node.taints.iter().find(|taint| pod.is_kept_off_by(taint)) {
         return Some((Verdict::Taint, format!("the pod does not tolerate {taint}")));
+    }
+    if let Some(requirement) = unmet(&pod.node_affinity, node) {
+        return Some((Verdict::Affinity, format!("the pod needs a Node with {requirement}")));
+    }
+    for (claim, volume) in volumes {
+        if let Some(requirement) = unmet(&volume.affinity, node) {
+            let detail = format!("the volume of claim {} needs a Node with {requirement}", claim.name);
+            return Some((Verdict::Volume, detail));
+        }
     }
     pod.requests.iter().find_map(|(resource, requested)| {
         let allocatable = node

@@ -4,10 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
     model::{
-        base::ids::HostName,
+        base::{ids::HostName, units::count},
         observed::{
             privileges::Privileges,
-            pve::{ClusterHost, GuestRow, MappedDevice, PciAddress, PciMappings, PveError, Quorum, Resources, Store},
+            pve::{
+                ClusterHost, GuestRow, MappedDevice, PciAddress, PciMappings, PveError, QDevice, Quorum, Resources,
+                Store, Votes,
+            },
         },
     },
     pve::values::{Row, object, property, rows, unreadable},
@@ -146,6 +149,34 @@ pub fn quorum(body: &str) -> Result<Quorum, PveError> {
     }
 }
 
+/// `/cluster/config/nodes` and `/cluster/config/qdevice`, which is empty where there is none.
+pub fn votes(nodes: &str, qdevice: &str) -> Result<Votes, PveError> {
+    let mut by_host = BTreeMap::new();
+    for row in rows(nodes)? {
+        let row = row?;
+        let host = row.host().ok_or_else(|| unreadable("a member has no name"))?;
+        by_host.insert(host, row.count("quorum_votes")?.unwrap_or(1));
+    }
+    if by_host.is_empty() {
+        return Err(unreadable("it lists no member"));
+    }
+
+    // `pvecm` gives the algorithm "last man standing" a vote for every host but one, and the other algorithm one vote.
+    let qdevice = object(qdevice)?;
+    let all_but_one = count(by_host.keys().skip(1));
+    let qdevice = qdevice.has("State").then(|| QDevice {
+        votes: if qdevice.is("Algorithm", "LMS") { all_but_one } else { 1 },
+        is_connected: qdevice.is("State", "Connected"),
+    });
+    Ok(Votes { by_host, qdevice })
+}
+
+/// `/nodes`: the fingerprints of the hosts' own certificates. No two PVE clusters share one.
+pub fn fingerprints(body: &str) -> Result<BTreeSet<String>, PveError> {
+    let rows: Vec<Row> = rows(body)?.collect::<Result<_, _>>()?;
+    Ok(rows.iter().filter_map(|row| row.text("ssl_fingerprint")).collect())
+}
+
 /// `/cluster/ha/status/current`, where maintenance shows only in free text.
 pub fn hosts_in_maintenance(body: &str) -> Result<BTreeSet<HostName>, PveError> {
     let rows: Vec<Row> = rows(body)?.collect::<Result<_, _>>()?;
@@ -184,4 +215,27 @@ pub fn privileges(permissions: &str, acl: &str) -> Result<Privileges, PveError> 
         privileges.evaluated.insert(path);
     }
     Ok(privileges)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn votes_are_the_hosts_own_and_the_qdevices_by_its_algorithm() {
+        let nodes =
+            r#"{"data": [{"node": "a", "quorum_votes": "2"}, {"node": "b", "quorum_votes": 1}, {"node": "c"}]}"#;
+        for (qdevice, expected) in [
+            ("{}", None),
+            (
+                r#"{"State": "Connected", "Algorithm": "Fifty-Fifty split"}"#,
+                Some((1, true)),
+            ),
+            (r#"{"State": "Connect failed", "Algorithm": "LMS"}"#, Some((2, false))),
+        ] {
+            let read = votes(nodes, &format!(r#"{{"data": {qdevice}}}"#)).unwrap();
+            assert_eq!(Vec::from_iter(read.by_host.into_values()), [2, 1, 1]);
+            assert_eq!(read.qdevice.map(|found| (found.votes, found.is_connected)), expected);
+        }
+    }
 }

@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::{
     model::{
         base::units::Bytes,
-        observed::pve::{Bridge, BridgeKind, Guest, HostUsage, PveError, Store},
+        observed::pve::{Bridge, BridgeKind, Guest, HostUsage, PveError, Store, Task},
     },
     pve::values::{Row, object, rows, unreadable},
 };
@@ -168,4 +168,16 @@ pub fn bridges(body: &str) -> Result<Vec<Bridge>, PveError> {
         });
     }
     Ok(bridges)
+}
+
+/// `/nodes/HOST/tasks?source=active`.
+pub fn tasks(body: &str) -> Result<Vec<Task>, PveError> {
+    let task = |row: Result<Row<'_>, PveError>| {
+        let row = row?;
+        Ok(Task {
+            kind: row.text("type").ok_or_else(|| unreadable("a task has no type"))?,
+            subject: row.text("id").filter(|id| !id.is_empty()),
+        })
+    };
+    rows(body)?.map(task).collect()
 }

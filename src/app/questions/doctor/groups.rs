@@ -6,6 +6,8 @@ use crate::model::{
     capacity::evaluation::{Limit, LimitState},
     groups::{group::NodeGroup, holds::HoldReason},
     observed::removals::DELETE_MACHINE,
+    plan::pool::has_role,
+    resolve::pools::Role,
     snapshot::Snapshot,
     views::report::Report,
 };
@@ -14,7 +16,7 @@ use crate::model::{
 fn is_in_order(limit: &Limit, group: &NodeGroup) -> bool {
     let mut stopping = group.holds.iter().filter(|hold| hold.reason.stops_growth());
     match limit.name {
-        LimitName::Maintenance | LimitName::ClonesInFlight => true,
+        LimitName::Maintenance | LimitName::ClonesInFlight => !limit.unread,
         LimitName::Held => stopping.all(|hold| hold.reason == HoldReason::Paused),
         _ => limit.full,
     }
@@ -25,7 +27,11 @@ pub fn check(findings: &mut Findings, snapshot: &Snapshot, report: &Report, grou
         .binding()
         .filter(|limit| group.headroom > 0 || limit.name.is_a_set_size())
     {
-        findings.ok("room", format!("{} more, by {}", group.headroom, limit.name));
+        let room = match limit.name {
+            LimitName::PoolSize => format!("{} more, as {}", group.headroom, limit.detail),
+            name => format!("{} more, by {name}", group.headroom),
+        };
+        findings.ok("room", room);
     }
     for limit in group.limits.iter().filter(|limit| !limit.name.is_a_set_size()) {
         match limit.state {
@@ -72,9 +78,18 @@ pub fn check(findings: &mut Findings, snapshot: &Snapshot, report: &Report, grou
             fix,
         );
     }
-    memory::check(findings, snapshot, report, group);
-    node_template::check(findings, snapshot, group);
+    // No limit is judged for a pool's source or its outdated groups, since they get no further VM.
+    if group.pool.is_none() || has_role(group, Role::Current) {
+        memory::check(findings, snapshot, report, group);
+        node_template::check(findings, snapshot, group);
+    }
+    // Cluster API never rolls a host group, and a pool's own upgrade can use another host.
+    if group.pool.is_none() {
+        check_surge(findings, group);
+    }
+}
 
+fn check_surge(findings: &mut Findings, group: &NodeGroup) {
     let mut budgets = group.limits.iter().filter(|limit| limit.name.is_used_up_by_vms());
     let surge = group.deployment.surge();
     let too_tight = budgets.find(|limit| limit.nodes.is_some_and(|nodes| nodes < surge));

@@ -2,7 +2,7 @@
 
 use super::{Findings, Level};
 use crate::{
-    app::Session,
+    app::Reader,
     capi,
     model::{
         base::shell::quoted,
@@ -18,14 +18,14 @@ use crate::{
 };
 
 /// A cluster that has the hosts to itself needs neither right, so only others are warned.
-pub async fn check_sharing(findings: &mut Findings, session: &Session, snapshot: &Snapshot) -> anyhow::Result<()> {
+pub async fn check_sharing(findings: &mut Findings, reader: &Reader, snapshot: &Snapshot) -> anyhow::Result<()> {
     let policy = &snapshot.world.policy;
     let namespace = &policy.shared_namespace;
     let is_shared =
         policy.all_namespaces || *namespace != policy.namespace || clusters_here(&snapshot.world).count() > 1;
     let level = if is_shared { Level::Warning } else { Level::Ok };
 
-    if !session
+    if !reader
         .missing_rights(capi::needs_of(Kind::Claims).collect())
         .await?
         .is_empty()
@@ -40,7 +40,7 @@ pub async fn check_sharing(findings: &mut Findings, session: &Session, snapshot:
             "Set the chart's sharedNamespace, if clusters share the hosts.",
         );
     }
-    if !session
+    if !reader
         .missing_rights(capi::needs_of(Kind::HostStates).collect())
         .await?
         .is_empty()

@@ -26,8 +26,9 @@ pub fn check(findings: &mut Findings, snapshot: &Snapshot, group: &NodeGroup) {
         "its Nodes differ from the template that it would scale from zero by: {}",
         shown.join("; ")
     );
+    let source = group.living_pool().unwrap_or(group.name());
     let fix = format!(
-        "Where every new Node will be like these, make the bootstrap template or the MachineDeployment's {CAPACITY}* \
+        "Where every new Node will be like these, make {source}'s bootstrap template or its {CAPACITY}* \
          annotations say so. List a taint that a starting Node sheds under startupTaints."
     );
     findings.add(Level::Warning, "node-template", message, fix);

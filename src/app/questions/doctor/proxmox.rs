@@ -4,9 +4,10 @@ use super::{Findings, Level};
 use crate::model::{
     observed::{
         privileges::Privileges,
-        pve::{ErrorKind, Quorum},
+        pve::{ErrorKind, Quorum, Reading},
     },
     snapshot::Snapshot,
+    views::quorum,
 };
 
 const GRANT: &str = "A token with privilege separation gets only what its user holds too. On a PVE host, with your token's id:\n\
@@ -23,7 +24,8 @@ pub fn check(findings: &mut Findings, snapshot: &Snapshot, insecure: bool) {
                 "scp root@HOST:/etc/pve/pve-root-ca.pem . # then pass --pve-ca-file pve-root-ca.pem",
             ),
             ErrorKind::Unauthorized => ("token", "pveum user token list \"${PROXMOX_TOKEN%%!*}\""),
-            _ => ("reachability", "Check --pve-url, and that the port is open from here."),
+            ErrorKind::Unreachable => ("reachability", "Check --pve-url, and that the port is open from here."),
+            _ => ("reachability", fix_for(&pve.resources)),
         };
         return findings.add(Level::Error, check, &error.message, fix);
     }
@@ -40,12 +42,44 @@ pub fn check(findings: &mut Findings, snapshot: &Snapshot, insecure: bool) {
     }
     match pve.privileges.get() {
         Some(granted) => privileges(findings, granted, needs_devices),
-        None => findings.add(Level::Error, "privileges", pve.privileges.why_not(), GRANT),
+        None => findings.add(
+            Level::Error,
+            "privileges",
+            pve.privileges.why_not(),
+            fix_for(&pve.privileges),
+        ),
     }
+    for (what, reading) in [
+        ("HA resources", &pve.ha_resources),
+        ("replication jobs", &pve.replicated),
+    ] {
+        if reading.is_failing() {
+            let message = format!(
+                "the {what} cannot be read, which a removal depends on: {}",
+                reading.why_not()
+            );
+            findings.add(Level::Warning, "removals", message, fix_for(reading));
+        }
+    }
+    check_quorum(findings, snapshot);
+}
+
+fn fix_for<T>(reading: &Reading<T>) -> &'static str {
+    if reading.failed_with(ErrorKind::Forbidden) {
+        GRANT
+    } else {
+        reading.fix()
+    }
+}
+
+fn check_quorum(findings: &mut Findings, snapshot: &Snapshot) {
+    let pve = &snapshot.world.pve;
+    let mut losses = pve
+        .host_names()
+        .filter_map(|host| quorum::of_pve(&snapshot.world, host));
     let hosts = pve.resources.get().map_or(0, |resources| resources.hosts.len());
-    let qdevice = "pvecm qdevice setup ADDRESS # unless `pvecm status` shows a QDevice already";
     match pve.quorum.get() {
-        None => findings.add(Level::Warning, "quorum", pve.quorum.why_not(), GRANT),
+        None => findings.add(Level::Warning, "quorum", pve.quorum.why_not(), fix_for(&pve.quorum)),
         Some(Quorum::Standalone) => findings.ok("quorum", "a single host needs none"),
         Some(Quorum::Cluster { quorate: false }) => {
             findings.add(
@@ -55,15 +89,14 @@ pub fn check(findings: &mut Findings, snapshot: &Snapshot, insecure: bool) {
                 "pvecm status",
             );
         }
-        Some(_) if hosts == 2 => {
-            findings.add(
-                Level::Warning,
+        Some(_) => match losses.next() {
+            Some(loss) if loss.is_avoidable => findings.add(Level::Warning, "quorum", loss.message, "pvecm status"),
+            Some(loss) => findings.add(Level::Warning, "quorum", loss.message, "pvecm qdevice setup ADDRESS"),
+            None => findings.ok(
                 "quorum",
-                "a cluster of two hosts loses it with either, and then the other cannot grow",
-                qdevice,
-            );
-        }
-        Some(_) => findings.ok("quorum", format!("the cluster of {hosts} hosts has it")),
+                format!("the cluster of {hosts} hosts has it, and keeps it without any one"),
+            ),
+        },
     }
 }
 

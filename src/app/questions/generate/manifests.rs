@@ -1,5 +1,6 @@
 //! Copies of a MachineDeployment and its template, in the API versions that they came in.
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::{
@@ -15,6 +16,7 @@ use crate::{
     },
 };
 
+#[derive(Serialize, Deserialize)]
 pub struct Source {
     pub deployment: Value,
     pub template: Value,

@@ -8,13 +8,9 @@ use crate::model::{
         host_states::HostState,
         neighbours::NeighbourSight,
         privileges::Privileges,
-        pve::{ErrorKind, Quorum},
+        pve::{CHECK_PVE, ErrorKind, GRANT_AUDITOR, Quorum},
     },
 };
-
-pub const GRANT_AUDITOR: &str = "Give the role PVEAuditor on / to the token and, as privilege separation needs both, \
-                                 to its user. Remove narrower grants below /vms.";
-pub const CHECK_PVE: &str = "Check that the host is up and that --pve-url reaches the cluster.";
 
 const CHECK_API_SERVER: &str = "Check the API server. The provider keeps trying.";
 
@@ -30,7 +26,8 @@ pub fn privileges(context: &Context<'_>, host: &HostName) -> Vec<Check> {
         if usage.get().is_none() {
             return Vec::new();
         }
-        format!("the token's privileges are unknown: {}", pve.privileges.why_not())
+        let detail = format!("the token's privileges are unknown: {}", pve.privileges.why_not());
+        return vec![Check::unread(detail, &pve.privileges)];
     } else if usage.get().is_some() && !pve.saw_every_guest(usage) {
         format!("{host} has not been read since the token was given its privileges")
     } else if !pve.privileges.get().is_some_and(Privileges::sees_every_acl) {
@@ -56,12 +53,12 @@ pub fn online(context: &Context<'_>, host: &HostName) -> Vec<Check> {
     vec![match resources.hosts.get(host) {
         None => Check::block(
             format!("PVE has no host named {host}"),
-            "If it was retired, take it out of allowedNodes, or delete a group that has no other host. Otherwise \
-             correct its name in the machine template.",
+            "If it was retired, a pool drops it by itself. Outside a pool, take it out of allowedNodes, or delete a \
+             group that has no other host. Otherwise correct its name in the machine template.",
         ),
         Some(member) if member.offline => Check::block(
             format!("{host} is offline"),
-            "Bring it back, or take it out of allowedNodes.",
+            "Bring it back. A pool grows on its other hosts meanwhile, and any other group once it is out of allowedNodes.",
         ),
         Some(_) => Check::pass(format!("{host} is online")),
     }]
@@ -82,7 +79,7 @@ pub fn quorum(context: &Context<'_>) -> Vec<Check> {
         }
         // Of a cluster that cannot be read at all, `stale` says enough.
         None if pve.resources.get().is_none() => return Vec::new(),
-        None => Check::block(format!("quorum is unknown: {}", quorum.why_not()), CHECK_PVE),
+        None => Check::unread(format!("quorum is unknown: {}", quorum.why_not()), quorum),
     }]
 }
 
@@ -91,10 +88,13 @@ pub fn cordon(context: &Context<'_>, host: &HostName) -> Vec<Check> {
     let world = context.world;
     let check = match (world.host_state(host), world.why_host_states_are_unknown()) {
         (HostState::Open, None) => return Vec::new(),
-        (HostState::Open, Some(outage)) => Check::block(
-            format!("it is unknown whether {host} is cordoned: {outage}"),
-            CHECK_API_SERVER,
-        ),
+        (HostState::Open, Some(outage)) => Check {
+            is_unread: true,
+            ..Check::block(
+                format!("it is unknown whether {host} is cordoned: {outage}"),
+                CHECK_API_SERVER,
+            )
+        },
         // `maintenance` says how to end that.
         (state, _) if world.declared_state(host) == HostState::Open => {
             Check::new(Verdict::Cap(0), format!("{host} is {state}"))
@@ -139,9 +139,9 @@ pub fn maintenance(context: &Context<'_>, host: &HostName) -> Vec<Check> {
         )
     } else if is_unknown && !pve.may_not_audit(&pve.maintenance) {
         let why = pve.maintenance.why_not();
-        Check::block(
+        Check::unread(
             format!("it is unknown whether {host} is in HA maintenance: {why}"),
-            CHECK_PVE,
+            &pve.maintenance,
         )
     } else {
         Check::pass(format!("{host} is in service"))
@@ -154,38 +154,41 @@ pub fn fresh(context: &Context<'_>, host: &HostName) -> Vec<Check> {
     let reading = &world.pve.host(host).usage;
     let resources = &world.pve.resources;
     let max_age = world.policy.max_age;
-    let detail = match reading.at() {
+    let check = match reading.at() {
         None if reading.failed_with(ErrorKind::Unreadable) => {
             let detail = format!("the state of {host} is unknown: {}", reading.why_not());
-            return vec![Check::block(
-                detail,
-                "Look at that value in PVE, and report it if it is sound.",
-            )];
+            return vec![Check::unread(detail, reading)];
         }
         None => {
-            return vec![Check::block(
+            return vec![Check::unread(
                 format!("{host} has no reading: {}", reading.why_not()),
-                CHECK_PVE,
+                reading,
             )];
         }
         _ if resources.get().is_none() => {
             let detail = format!("the PVE cluster has no reading: {}", resources.why_not());
-            return vec![Check::block(detail, CHECK_PVE)];
+            return vec![Check::unread(detail, resources)];
         }
         Some(at) if age(world.now, at) > max_age => {
-            format!(
-                "the last reading of {host} is older than {max_age:?}: {}",
-                reading.why_not()
+            let why = reading.why_not();
+            Check::unread(
+                format!("the last reading of {host} is older than {max_age:?}: {why}"),
+                reading,
             )
         }
-        _ if resources.within(world.policy.cluster_max_age(), world.now).is_none() => {
-            format!("the PVE cluster has no recent reading: {}", resources.why_not())
-        }
+        _ if resources.within(world.policy.cluster_max_age(), world.now).is_none() => Check::unread(
+            format!("the PVE cluster has no recent reading: {}", resources.why_not()),
+            resources,
+        ),
         _ => return vec![Check::pass(format!("{host} was read within {max_age:?}"))],
     };
     vec![if world.policy.allow_stale {
-        Check::warn(detail, CHECK_PVE)
+        Check {
+            verdict: Verdict::Warn,
+            is_unread: false,
+            ..check
+        }
     } else {
-        Check::block(detail, CHECK_PVE)
+        check
     }]
 }

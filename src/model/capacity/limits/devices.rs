@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Context, availability::CHECK_PVE};
+use super::Context;
 use crate::model::{
     base::{ids::HostName, units::count},
     capacity::{
@@ -29,7 +29,7 @@ pub fn mapped(context: &Context<'_>, host: &HostName) -> Vec<Check> {
         return vec![if may_not_look {
             Check::skip(detail, GRANT_MAPPING_AUDIT)
         } else {
-            Check::block(detail, CHECK_PVE)
+            Check::unread(detail, reading)
         }];
     };
 
@@ -55,7 +55,7 @@ fn check_mapping(context: &Context<'_>, host: &HostName, mappings: &PciMappings,
     if total == 0 {
         return Check::block(
             format!("the PCI mapping {name} has no device on {host}"),
-            "Add one under Datacenter > Resource Mappings, or take the host out of allowedNodes.",
+            "Add one under Datacenter > Resource Mappings, or take the host out of pool-hosts or allowedNodes.",
         );
     }
     let stale = &pve.host(host).stale_mappings;
@@ -68,7 +68,7 @@ fn check_mapping(context: &Context<'_>, host: &HostName, mappings: &PciMappings,
         }
         None if !stale.is_denied() => {
             let detail = format!("{host} has not checked the PCI mapping {name}: {}", stale.why_not());
-            return Check::block(detail, CHECK_PVE);
+            return Check::unread(detail, stale);
         }
         _ => {}
     }

@@ -1,16 +1,13 @@
 //! What a clone inherits from its template, and would fail by. CAPMOX sets a clone's CPUs, memory, NICs and boot disk,
 //! and resets nothing else.
 
-use super::{
-    Context,
-    availability::{CHECK_PVE, GRANT_AUDITOR},
-};
+use super::Context;
 use crate::model::{
     base::ids::TemplateId,
     capacity::check::Check,
     observed::{
         infrastructure::BootVolume,
-        pve::{AttachedIso, Disk, PveReadings, Reading, VmConfig},
+        pve::{AttachedIso, Disk, GRANT_AUDITOR, PveReadings, Reading, VmConfig},
     },
     resolve::placement::Placement,
 };
@@ -138,9 +135,9 @@ fn image(TemplateId { host, vmid }: &TemplateId, iso: &AttachedIso, pve: &PveRea
         (None, _) => Check::block(format!("{drive}, and {host} has no such store"), EJECT),
         (Some(true), None) => {
             let why = images.map_or("not read yet", Reading::why_not);
-            Check::block(
+            Check::unread(
                 format!("{drive}, and that store's images are unknown: {why}"),
-                CHECK_PVE,
+                images.unwrap_or(&Reading::default()),
             )
         }
     })

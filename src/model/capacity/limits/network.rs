@@ -1,13 +1,10 @@
 //! Whether the VM's bridges and VLAN tags can work on a host.
 
-use super::{
-    Context,
-    availability::{CHECK_PVE, GRANT_AUDITOR},
-};
+use super::Context;
 use crate::model::{
     base::ids::HostName,
     capacity::check::Check,
-    observed::pve::{Bridge, BridgeKind, Nic, PveReadings, Reading},
+    observed::pve::{Bridge, BridgeKind, GRANT_AUDITOR, Nic, PveReadings, Reading},
 };
 
 /// Linux allows no longer interface name.
@@ -39,7 +36,7 @@ pub fn bridges(context: &Context<'_>, host: &HostName) -> Vec<Check> {
         return vec![if reading.is_denied() {
             Check::skip(detail, GRANT_AUDITOR)
         } else {
-            Check::block(detail, CHECK_PVE)
+            Check::unread(detail, reading)
         }];
     };
     let check = |nic: &Nic| {

@@ -1,13 +1,16 @@
 //! Space for the VM's disks, and a store for its cloud-init image.
 
-use super::{Context, availability::GRANT_AUDITOR};
+use super::Context;
 use crate::model::{
     base::{ids::HostName, units::Bytes},
     capacity::{
         budget::{BudgetKey, BudgetUse},
         check::Check,
     },
-    observed::{infrastructure::VmSource, pve::StoreFigures},
+    observed::{
+        infrastructure::VmSource,
+        pve::{ErrorKind, GRANT_AUDITOR, StoreFigures},
+    },
 };
 
 const FIND_HUNG_STORE: &str = "Look for a hung store with `pvesm status`.";
@@ -24,8 +27,10 @@ pub fn space(context: &Context<'_>, host: &HostName) -> Vec<Check> {
         let may_not_look = reading.is_denied() || world.pve.lacks("/storage/any", "Datastore.Audit");
         return vec![if may_not_look {
             Check::skip(detail, GRANT_AUDITOR)
+        } else if reading.failed_with(ErrorKind::Unreachable) {
+            Check::unread(detail, reading).with_fix(FIND_HUNG_STORE)
         } else {
-            Check::block(detail, FIND_HUNG_STORE)
+            Check::unread(detail, reading)
         }];
     };
     let disks = placement.disks(host, &world.pve);

@@ -40,3 +40,16 @@ pub enum Quorum {
     Standalone,
     Cluster { quorate: bool },
 }
+
+/// Who has a say in corosync's quorum. PVE shows neither `two_node` nor an override of the expected votes.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Votes {
+    pub by_host: BTreeMap<HostName, u32>,
+    pub qdevice: Option<QDevice>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct QDevice {
+    pub votes: u32,
+    pub is_connected: bool,
+}

@@ -21,6 +21,8 @@ pub struct HostReadings {
     pub stale_mappings: Reading<BTreeSet<String>>,
     /// By SDN zone that is in error here: its vnets that are up all the same.
     pub sound_vnets: BTreeMap<String, Reading<BTreeSet<String>>>,
+    /// What it is doing now. They are read only for `drain`.
+    pub tasks: Reading<Vec<Task>>,
     /// By VMID, on a host where a group needs a mapped device.
     pub held_devices: BTreeMap<u32, HeldDevices>,
 }
@@ -41,6 +43,21 @@ impl HostReadings {
     /// The rest is not asked of a host whose guests cannot be read.
     pub fn was_tried(&self) -> bool {
         self.usage.error.is_some() || (self.usage.was_tried() && self.storage.was_tried() && self.bridges.was_tried())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Task {
+    /// Such as `vzdump` or `qmclone`.
+    pub kind: String,
+    /// A VMID or a store, if it is about one.
+    pub subject: Option<String>,
+}
+
+impl Task {
+    /// Somebody has a window open, which a reboot merely closes.
+    pub fn is_a_console(&self) -> bool {
+        ["vncproxy", "vncshell", "termproxy", "spiceproxy", "spiceshell"].contains(&self.kind.as_str())
     }
 }
 

@@ -9,6 +9,10 @@ use crate::model::base::units::age;
 /// A 403 that has lasted this long is no accident, such as a role that is being rewritten.
 const LASTING_REFUSAL: Duration = Duration::from_secs(300);
 
+pub const GRANT_AUDITOR: &str = "Give the role PVEAuditor on / to the token and, as privilege separation needs both, \
+                                 to its user. Remove narrower grants below /vms.";
+pub const CHECK_PVE: &str = "Check that the host is up and that --pve-url reaches the cluster.";
+
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{message}")]
 pub struct PveError {
@@ -96,6 +100,21 @@ impl<T> Reading<T> {
     /// Why there is no current reading.
     pub fn why_not(&self) -> &str {
         self.error.as_ref().map_or("not read yet", |error| &error.message)
+    }
+
+    /// What to do about that.
+    pub fn fix(&self) -> &'static str {
+        match self.error.as_ref().map(|error| error.kind) {
+            None | Some(ErrorKind::Unreachable) => CHECK_PVE,
+            Some(ErrorKind::Tls) => {
+                "Give PVE's CA, /etc/pve/pve-root-ca.pem, as the Secret's root_ca or as --pve-ca-file."
+            }
+            Some(ErrorKind::Unauthorized) => "Check the token's id and secret, and that it has not expired.",
+            Some(ErrorKind::Forbidden) => GRANT_AUDITOR,
+            Some(ErrorKind::Unsupported) => "Check that no proxy in front of PVE holds that call back.",
+            Some(ErrorKind::Unreadable) => "Look at that value in PVE, and report it if it is sound.",
+            Some(ErrorKind::Missing | ErrorKind::Other) => "Look for the cause in that host's journal.",
+        }
     }
 
     /// A failure leaves the last good reading in place, so that what it blocked stays blocked. Only an answer that

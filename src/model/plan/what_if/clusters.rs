@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use crate::model::{
-    base::ids::{HostName, ObjectKey},
+    base::ids::{ClaimId, HostName, ObjectKey},
     observed::{
+        claims::{Claim, Claims, SeenClaim},
         host_states::{HOSTS_CONFIG_MAP, HostState, HostStates},
         inventory::{Kind, Object},
         node::Node,
@@ -64,6 +65,31 @@ pub(super) fn node_of(machine: &Machine) -> Option<Node> {
         was_ready: true,
         ..Node::default()
     })
+}
+
+/// Other clusters' providers have said that their workers would take this room.
+pub fn with_room_taken(world: &World, taken: &[Claim]) -> World {
+    let entry = |(number, claim): (usize, &Claim)| {
+        // Of the claims that share a UID and a generation, only one would count.
+        let id = format!("planned-{number}");
+        let claim = Claim {
+            uid: id.as_str().into(),
+            at: None,
+            ..claim.clone()
+        };
+        let seen = SeenClaim {
+            claim: Some(claim),
+            first_seen: world.now,
+        };
+        (ClaimId::from(id.as_str()), seen)
+    };
+    let planned = Claims {
+        entries: taken.iter().enumerate().map(entry).collect(),
+        ..Claims::default()
+    };
+    let mut world = world.clone();
+    world.inventory.claims.insert(ObjectKey::default(), Arc::new(planned));
+    world
 }
 
 pub fn draining(world: &World, host: &HostName) -> World {
