@@ -20,10 +20,20 @@ async fn snapshot(name: &str, doctor_code: i32, change: impl FnOnce(&mut Options
     for (args, code) in [
         (&["status"][..], 0),
         (&["status", if name.contains("host") { TWO } else { ONE }], 0),
-        (&["doctor"], doctor_code),
+        (&["doctor", "--wide"], doctor_code),
     ] {
         let ran = run(command(&lab, args)).await;
-        assert_eq!((ran.code, ran.err.as_str()), (Some(code), ""), "{}", ran.out);
+        assert_eq!(
+            (ran.code, ran.err.lines().count()),
+            (Some(code), 1),
+            "{}{}",
+            ran.out,
+            ran.err
+        );
+        assert!(
+            ran.err
+                .contains("no provider is running, so this reads Kubernetes and PVE itself")
+        );
         text += &format!("$ pve-autoscaler {}\n{}\n", args.join(" "), ran.out);
     }
     assert_eq!(

@@ -74,18 +74,22 @@ async fn one_drain_empties_a_host_of_two_clusters_and_a_rebalance_brings_each_ba
         populate(&lab, provider, group.name(), 1).await;
     }
 
-    let drained = run_with(&lab, &providers, &["drain", "pv1-2"]).await;
+    let drained = run_with(&lab, &providers, &["drain", "pv1-2", "--shared-namespace=default"]).await;
     assert_says(
         &drained,
         0,
-        &["room for 2 on pv1-1", "2 of 2 moved", "safe to reboot", "no quorum"],
+        &["room for 2 on pv1-1", "2 of 2 moved", "pv1-2 is empty.", "no quorum"],
     );
     assert_eq!([workers_on(&lab, "pv1-1"), workers_on(&lab, "pv1-2")], [4, 0]);
     let draining = [r#"host="pv1-2""#, r#"state="draining""#];
     assert_eq!(ours.metric("host_state", &draining).await, Some(1.0));
     assert_eq!(theirs.metric("host_workers", &[r#"host="pv1-1""#]).await, Some(2.0));
 
-    assert_says(&run(command(&lab, &["uncordon", "pv1-2"])).await, 0, &["pv1-2 is open"]);
+    assert_says(
+        &run(command(&lab, &["uncordon", "pv1-2", "--shared-namespace=default"])).await,
+        0,
+        &["pv1-2 is open"],
+    );
     for (_, provider) in providers {
         scan_until(provider, "the drain is wound up", async || {
             provider.status().await["pools"][0]["moves"].is_null()

@@ -6,6 +6,7 @@
 #![allow(clippy::unwrap_used, clippy::panic, reason = "the helpers of tests are tests too")]
 
 mod acceptance;
+mod asking;
 mod chart;
 mod chores;
 mod commands;
@@ -22,6 +23,7 @@ mod pools;
 mod proxies;
 mod proxmox;
 mod real_stack;
+mod reboots;
 mod release;
 mod removal;
 mod restores;

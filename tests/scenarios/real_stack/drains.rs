@@ -74,13 +74,17 @@ async fn one_drain_empties_a_host_of_two_clusters_and_a_rebalance_brings_each_ba
     assert_eq!(spread(), [4, 4]);
 
     assert_says(
-        &run_and_lose_no_worker(&lab, &["drain", "pv1-2"]).await,
+        &run_and_lose_no_worker(&lab, &["drain", "pv1-2", "--shared-namespace=default"]).await,
         0,
-        &["4 of 4 moved", "safe to reboot"],
+        &["4 of 4 moved", "pv1-2 is empty"],
     );
     assert_eq!(spread(), [8, 0]);
 
-    assert_says(&run_and_lose_no_worker(&lab, &["uncordon", "pv1-2"]).await, 0, &[]);
+    assert_says(
+        &run_and_lose_no_worker(&lab, &["uncordon", "pv1-2", "--shared-namespace=default"]).await,
+        0,
+        &[],
+    );
     for provider in providers {
         until("the drain is wound up", async || {
             provider.status().await["pools"][0]["moves"].is_null()

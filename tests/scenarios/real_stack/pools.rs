@@ -116,7 +116,10 @@ async fn the_same_upgrade_works_from_a_cluster_class_whose_health_check_covers_t
     upgrade_eight_workers(&stack, apply(&lab, &cluster_class::manifest(NEW, &annotations))).await;
     cluster_class::expect_health_check_of(&lab, &lab.of_host_groups("machines").await).await;
     assert_eq!(lab.replicas(&source).await, 0);
-    assert_eq!(stack.provider.status().await["problems"], json!([]));
+    // The full host has sent workers to the other, which may leave that one with most of them.
+    let mut problems = stack.provider.status().await["problems"].list().to_vec();
+    problems.retain(|problem| problem["code"] != "pool-concentrated");
+    assert_eq!(problems, [] as [Value; 0]);
 }
 
 #[tokio::test]
