@@ -201,3 +201,26 @@ tests:
               summary: The loss of one host would more than halve pool piled.
               description: Run `pve-autoscaler rebalance piled`, or give the pool a pool-max-skew.
               runbook_url: docs/troubleshooting.md#pool-concentrated
+
+  - name: a pool alerts when it cannot grow, and not for one full host
+    interval: 1m
+    input_series:
+      - series: pve_autoscaler_group_blocked{cluster="lab1", group="roomy-pv1", limit="free-memory"}
+        values: 1x50
+      - series: pve_autoscaler_group_pool{cluster="lab1", group="roomy-pv1", pool="roomy"}
+        values: 1x50
+      - series: pve_autoscaler_pool_blocked{cluster="lab1", pool="roomy"}
+        values: 0x50
+      - series: pve_autoscaler_pool_blocked{cluster="lab1", pool="full"}
+        values: 1x35 0x14
+    alert_rule_test:
+      - {alertname: PveAutoscalerGroupBlocked, eval_time: 31m, exp_alerts: []}
+      - alertname: PveAutoscalerPoolBlocked
+        eval_time: 31m
+        exp_alerts:
+          - exp_labels: {severity: warning, cluster: lab1, pool: full}
+            exp_annotations:
+              summary: Pool full cannot grow on any host.
+              description: Run `pve-autoscaler status full` for each host's limit and what to change.
+              runbook_url: docs/troubleshooting.md#pool-blocked
+      - {alertname: PveAutoscalerPoolBlocked, eval_time: 40m, exp_alerts: []}

@@ -14,8 +14,6 @@ spec:
       labels:
         app: scale-test
     spec:
-      nodeSelector:
-        node.cluster.x-k8s.io/pool: workers
       automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true

@@ -2,8 +2,22 @@
 groups:
   - name: pve-autoscaler
     rules:
+      - alert: PveAutoscalerPoolBlocked
+        expr: max by (cluster, pool) (pve_autoscaler_pool_blocked) == 1
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Pool {{ $labels.pool }} cannot grow on any host."
+          description: "Run `pve-autoscaler status {{ $labels.pool }}` for each host's limit and what to change."
+          runbook_url: "docs/troubleshooting.md#pool-blocked"
+
+      # A pool does not mind one full host, so its groups are left to the rule above.
       - alert: PveAutoscalerGroupBlocked
-        expr: max by (cluster, group, limit) (pve_autoscaler_group_blocked) == 1
+        expr: |
+          max by (cluster, group, limit) (pve_autoscaler_group_blocked) == 1
+          unless on (cluster, group)
+          pve_autoscaler_group_pool
         for: 30m
         labels:
           severity: warning
