@@ -1,6 +1,6 @@
 //! The `doctor` command.
 
-use std::process::ExitCode;
+use std::{collections::BTreeSet, process::ExitCode};
 
 use super::{
     Usage,
@@ -31,16 +31,23 @@ fn lines(findings: &Findings, wide: bool, style: Style) -> Vec<String> {
             .iter()
             .filter(|finding| wide || finding.level != Level::Ok),
     );
-    let heading = |finding: &Finding| match &finding.pool {
-        Some(pool) if !wide => format!("pool {pool} (edit its source, not its host groups)"),
-        _ => finding.subject.clone(),
+    let is_alike = |a: &Finding, b: &Finding| (&a.check, &a.message, &a.fix) == (&b.check, &b.message, &b.fix);
+    let heading = |finding: &Finding| {
+        if wide || finding.pool.is_none() {
+            return finding.subject.clone();
+        }
+        let alike = findings.findings.iter().filter(|other| is_alike(finding, other));
+        let pools = BTreeSet::from_iter(alike.filter_map(|other| other.pool.as_deref()));
+        format!(
+            "host groups of {} (edit the source, not them)",
+            Vec::from_iter(pools).join(", ")
+        )
     };
     // The pools share the hosts, so what is wrong with a host would be said once for each pool.
-    let mut said = Vec::new();
+    let mut said: Vec<&Finding> = Vec::new();
     shown.retain(|finding| {
-        let gist = (&finding.check, &finding.message, &finding.fix);
-        let is_new = wide || finding.pool.is_none() || !said.contains(&gist);
-        said.push(gist);
+        let is_new = wide || finding.pool.is_none() || !said.iter().any(|earlier| is_alike(earlier, finding));
+        said.extend(is_new.then_some(*finding));
         is_new
     });
 

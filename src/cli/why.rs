@@ -1,5 +1,7 @@
 //! The `why` command: each group's answer to one pod, or what keeps all the pending ones waiting.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use anyhow::bail;
 
 use super::{
@@ -84,15 +86,16 @@ fn of_pending(pending: &Pending, style: Style) -> Vec<String> {
             String::new(),
             style.paint(Tone::Warn, &format!("{}: {}", cause.who(), cause.summary)),
         ]);
-        // A pool's host groups mostly turn a pod down in the same words.
-        let details = cause.groups.iter().map(|answer| {
-            plain(&format!(
-                "{}: {}",
-                answer.pool.as_ref().unwrap_or(&answer.group),
-                answer.detail
-            ))
-        });
-        let explained = distinct(details).into_iter().chain(fixes(&cause.groups));
+        // The pools share the hosts, and so mostly turn a pod down in the same words.
+        let mut by_detail: BTreeMap<&str, BTreeSet<&str>> = BTreeMap::new();
+        for answer in &cause.groups {
+            let name = answer.pool.as_ref().unwrap_or(&answer.group);
+            by_detail.entry(&answer.detail).or_default().insert(name);
+        }
+        let details = by_detail
+            .into_iter()
+            .map(|(detail, names)| plain(&format!("{}: {detail}", Vec::from_iter(names).join(", "))));
+        let explained = details.chain(fixes(&cause.groups));
         lines.extend(explained.map(|line| format!("  {line}")));
     }
     lines
@@ -100,15 +103,6 @@ fn of_pending(pending: &Pending, style: Style) -> Vec<String> {
 
 fn fixes(answers: &[Answer]) -> Vec<String> {
     let with_a_fix = answers.iter().filter(|answer| !answer.fix.is_empty());
-    distinct(with_a_fix.map(|answer| plain(&format!("{}: {}", answer.cause(), answer.fix))))
-}
-
-fn distinct(lines: impl Iterator<Item = String>) -> Vec<String> {
-    let mut distinct = Vec::new();
-    for line in lines {
-        if !distinct.contains(&line) {
-            distinct.push(line);
-        }
-    }
-    distinct
+    let distinct = BTreeSet::from_iter(with_a_fix.map(|answer| plain(&format!("{}: {}", answer.cause(), answer.fix))));
+    distinct.into_iter().collect()
 }

@@ -7,7 +7,7 @@ use std::{
 
 use axum::{
     Json, Router,
-    extract::{ConnectInfo, Path, Request, State},
+    extract::{ConnectInfo, Path, RawQuery, Request, State},
     http::{HeaderMap, HeaderValue, StatusCode, header, uri::Authority},
     middleware::{self, Next},
     response::{Html, IntoResponse, Response},
@@ -69,13 +69,14 @@ pub async fn serve(listener: TcpListener, pages: Pages) {
 async fn status_page(
     State(pages): State<Arc<Pages>>,
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    RawQuery(query): RawQuery,
     headers: HeaderMap,
 ) -> Result<Html<String>, (StatusCode, String)> {
     let mut report = (pages.report)().ok_or_else(|| pages.starting())?;
     if is_local(peer.ip(), host_in(&headers)) {
         report.pending = Some((pages.pending)().await);
     }
-    Ok(Html(page::render(&report)))
+    Ok(Html(page::render(&report, query.as_deref() == Some("wide"))))
 }
 
 /// An answer costs requests and can be about any pod, so `--public-status` does not open these. They take JSON by

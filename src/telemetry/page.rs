@@ -15,7 +15,8 @@ use crate::model::{
     },
 };
 
-pub fn render(report: &Report) -> String {
+/// `wide` adds the pools' groups and the decisions. It comes from the URL, so it outlasts the page's reloads.
+pub fn render(report: &Report, wide: bool) -> String {
     let legend = report
         .hosts
         .iter()
@@ -41,7 +42,7 @@ pub fn render(report: &Report) -> String {
                 @if !report.pools.is_empty() {
                     section {
                         h2 { "Pools" }
-                        @for pool in &report.pools { (pool_entry(pool, report)) }
+                        @for pool in &report.pools { (pool_entry(pool, report, wide)) }
                     }
                 }
                 @if !outside_pools.is_empty() || !report.skipped.is_empty() {
@@ -56,11 +57,11 @@ pub fn render(report: &Report) -> String {
                     p.dim { @for (index, (name, _)) in legend.iter().flatten().enumerate() { span class={ "key s" (index) } {} (name) } }
                     table { @for host in &report.hosts { (host_row(host)) } }
                 }
-                section { details {
-                    summary { "Recent decisions" }
+                @if wide { section {
+                    h2 { "Recent decisions" }
                     @if report.decisions.is_empty() { p.dim { "None since the provider started." } }
                     table { @for decision in &report.decisions { (decision_row(decision)) } }
-                } }
+                } } @else { p { a href="?wide" { "Show every group and the recent decisions" } } }
             }
         }
     }
@@ -88,7 +89,7 @@ fn pending_section(pending: &Pending) -> Markup {
     } }
 }
 
-fn pool_entry(pool: &PoolReport, report: &Report) -> Markup {
+fn pool_entry(pool: &PoolReport, report: &Report, wide: bool) -> Markup {
     let groups = Vec::from_iter(
         report
             .groups
@@ -101,7 +102,7 @@ fn pool_entry(pool: &PoolReport, report: &Report) -> Markup {
         @if let Some(moves) = &pool.moves { p.warn { (moves.summary()) } }
         @if let Some(spread) = pool.spread() { p { span.dim { "Workers: " } (spread) } }
         p { span.dim { "Room: " } (pool.room()) }
-        details { summary { "Its groups" } (groups_table(&groups)) }
+        @if wide { (groups_table(&groups)) }
     } }
 }
 

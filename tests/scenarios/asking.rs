@@ -141,7 +141,8 @@ async fn a_cordon_reaches_each_cluster_where_its_provider_watches_or_names_those
     lab.proxy.always("PATCH /api/v1/namespaces/team1/configmaps", 403);
     assert_says(&run(bare(&lab, &cordon)).await, 1, &["misses cluster team1/team1"]);
     lab.proxy.always("GET /api/v1/namespaces/team1/configmaps", 403);
-    lab.proxy.break_watches();
+    lab.kube.write(Write::delete("pods", "theirs")).await;
+    let _deaf = serve_in_a_pod(&lab, "deaf", "team1", &[]).await;
     until("the cordon is refused", async || {
         let ran = run(bare(&lab, &cordon)).await;
         assert_eq!(ran.code, Some(1));
@@ -160,6 +161,7 @@ async fn providers_that_do_not_see_each_other_are_not_both_given_the_same_room()
         providers.push((cluster, provider));
     }
     let leave_room_for = async |room| {
+        lab.pve().guests.retain(|_, guest| guest.name != "old-database");
         lab.leave_room_for("pv1-1", room);
         for (cluster, provider) in &providers {
             expect_limit(provider, &name_in(cluster, ONE), "reservable-memory", room).await;

@@ -86,7 +86,7 @@ async fn a_worker_with_data_shows_everywhere_and_goes_once_the_data_has() {
     for name in ["status", "doctor"] {
         assert_says(&run(command(&lab, &[name])).await, 0, &[&said[0], &said[1]]);
     }
-    assert!(provider.get("/").await.1.contains("Kept workers"));
+    assert!(provider.get("/").await.1.contains("is kept, as"));
 
     for node in [guarded, with_data] {
         delete_volume(&lab, node).await;

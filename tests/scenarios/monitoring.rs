@@ -171,7 +171,7 @@ fn every_alert_links_to_a_section_that_exists() {
 async fn the_page_shows_a_guests_name_as_text_and_only_to_local_callers() {
     let lab = lab_with(|options| drop(options.pve.guests.insert(500, Guest::stopped("<b>x</b>", "pv1-2", GIB)))).await;
     let provider = serve(&lab, &[]).await;
-    let (code, page) = provider.get("/").await;
+    let (code, page) = provider.get("/?wide").await;
     assert!(
         code == 200 && page.contains("&lt;b&gt;x&lt;/b&gt;") && !page.contains("<b>") && !page.contains("http:"),
         "{page}"

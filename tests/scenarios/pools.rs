@@ -250,7 +250,11 @@ async fn status_previews_the_groups_and_a_dry_run_makes_none() {
     let lab = Lab::start(Options::with_a_source(Flavour::Current)).await;
     lab.kube.write(Write::pool_hosts(Some("*"))).await;
     let preview = run(command(&lab, &["status"])).await.out;
-    assert_eq!(preview.matches("(to be made)").count(), 2, "{preview}");
+    let room = "Room, once its groups are made: 11 on pv1-1, 19 on pv1-2";
+    assert!(
+        preview.starts_with("No problems.") && preview.contains(room),
+        "{preview}"
+    );
 
     let mut provider = serve(&lab, &["--dry-run"]).await;
     provider.refresh().await.unwrap();

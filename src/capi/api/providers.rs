@@ -26,7 +26,7 @@ pub struct ProviderPod {
     pub key: ObjectKey,
     pub is_running: bool,
     pub http_port: u16,
-    pub service_account: Option<String>,
+    pub service_account: String,
     /// `None` if its flags and environment do not say, as when a configuration file does.
     pub cluster: Option<ObjectKey>,
     pub shared_namespace: Option<String>,
@@ -63,10 +63,7 @@ impl Api {
         let namespace = pod.key.namespace.as_ref()?;
         let review = SubjectAccessReview {
             spec: SubjectAccessReviewSpec {
-                user: Some(format!(
-                    "system:serviceaccount:{namespace}:{}",
-                    pod.service_account.as_ref()?
-                )),
+                user: Some(format!("system:serviceaccount:{namespace}:{}", pod.service_account)),
                 groups: Some(vec![
                     "system:authenticated".to_owned(),
                     "system:serviceaccounts".to_owned(),
@@ -106,7 +103,10 @@ impl ProviderPod {
             key: ObjectKey::namespaced(&pod.namespace()?, &pod.name_any()),
             is_running: pod.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Running"),
             http_port: http.map_or(Some(DEFAULT_HTTP_PORT), |port| port.container_port.try_into().ok())?,
-            service_account: spec.service_account_name.clone(),
+            service_account: spec
+                .service_account_name
+                .clone()
+                .unwrap_or_else(|| "default".to_owned()),
             cluster,
             shared_namespace: shared_namespace.map(String::from),
         })

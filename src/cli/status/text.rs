@@ -26,12 +26,7 @@ const CAUSES_SHOWN: usize = 3;
 
 /// Problems, then pending pods, then the pools and the hosts.
 pub fn overview(report: &Report, wide: bool, style: Style) -> Vec<String> {
-    let shown = Vec::from_iter(
-        report
-            .groups
-            .iter()
-            .filter(|group| wide || !is_under_a_pool(group, report)),
-    );
+    let shown = Vec::from_iter(report.groups.iter().filter(|group| wide || group.pool.is_none()));
     let skipped = report.skipped.iter();
     let skipped = skipped.map(|skipped| plain(&format!("{} is not scaled: {}.", skipped.name, skipped.reason)));
     paragraphs([
@@ -42,16 +37,6 @@ pub fn overview(report: &Report, wide: bool, style: Style) -> Vec<String> {
         if wide { decisions(report) } else { Vec::new() },
         Vec::from_iter(report.last_call()),
     ])
-}
-
-fn is_under_a_pool(group: &GroupReport, report: &Report) -> bool {
-    let has_host_groups = |pool: &&PoolReport| pool.hosts.iter().any(|host| !host.planned);
-    group.pool.is_some()
-        && report
-            .pools
-            .iter()
-            .filter(has_host_groups)
-            .any(|pool| Some(&pool.name) == group.pool.as_ref())
 }
 
 fn problems(report: &Report, style: Style) -> Vec<String> {

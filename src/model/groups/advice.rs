@@ -7,6 +7,7 @@ use crate::model::{
     observed::{
         annotations::{MAX_SIZE, MIN_SIZE, parse_size},
         objects::{MachineDeployment, Tool},
+        pool::MADE_AS,
     },
 };
 
@@ -104,6 +105,10 @@ pub fn to_give_up_replicas(deployment: &MachineDeployment, removal: &str) -> Str
 
 /// For one whose `replicas` another field manager sets too.
 pub fn to_end_a_contest(deployment: &MachineDeployment) -> String {
+    if deployment.annotations.contains_key(MADE_AS) {
+        return "A host group has no manifest, so do not scale it. Set the min-size of its pool's source instead."
+            .to_owned();
+    }
     to_give_up_replicas(deployment, "remove spec.replicas from the manifest that it applies")
 }
 

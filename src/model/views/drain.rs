@@ -195,6 +195,9 @@ fn progress_in_group(snapshot: &Snapshot, group: &NodeGroup, member: &Member) ->
     if let Some(hold) = group.holds.first() {
         return (Progress::Waiting, format!("{} is held: {}", group.name(), hold.message));
     }
+    if !moves::is_on_a_draining_host(member, world) {
+        return (Progress::Unnoticed, "the drain has not begun".to_owned());
+    }
     let Some(mut notice) = world.drain_notice(&group.deployment) else {
         let why = format!(
             "the provider of cluster {} is not acting on it yet. For that, cluster-autoscaler must be running, and the \

@@ -211,7 +211,7 @@ impl PoolReport {
         let size = groups.iter().map(size).fold(0, u32::saturating_add);
         let is_at_its_maximum = active.is_some_and(|active| size >= active.settings.max);
         Self {
-            blocked: !pool.has_ended() && !is_at_its_maximum && has_no_room(&groups),
+            blocked: !pool.has_ended() && !is_at_its_maximum && !pool.awaits_a_group(world) && has_no_room(&groups),
             name: pool.name.clone(),
             state: match pool.state {
                 PoolState::Active(_) => State::Active,
