@@ -56,17 +56,15 @@ impl Api {
             data: Some([(host.to_string(), state.to_string())].into()),
             ..ConfigMap::default()
         };
-        loop {
-            match self.patch(Kind::HostStates, &config_map, patch.clone()).await {
-                Err(ApiError::NotFound(_)) if entry.is_none() => return Ok(()),
-                Err(ApiError::NotFound(_)) => {}
-                patched => return patched.map(drop),
-            }
-            match self.create_in(namespace, Kind::HostStates, &new).await {
-                // Somebody has made it since.
-                Err(ApiError::Conflict(_)) => {}
-                created => return created.map(drop),
-            }
+        match self.patch(Kind::HostStates, &config_map, patch.clone()).await {
+            Err(ApiError::NotFound(_)) if entry.is_none() => return Ok(()),
+            Err(ApiError::NotFound(_)) => {}
+            patched => return patched.map(drop),
+        }
+        match self.create_in(namespace, Kind::HostStates, &new).await {
+            // Somebody has made it since.
+            Err(ApiError::Conflict(_)) => self.patch(Kind::HostStates, &config_map, patch).await.map(drop),
+            created => created.map(drop),
         }
     }
 
