@@ -15,7 +15,7 @@ use crate::model::{
     },
     observed::{
         objects::{Machine, MachineSet},
-        removals::PendingRemovals,
+        removals::{DeleteAnnotation, PendingRemovals},
         world::World,
     },
 };
@@ -46,6 +46,7 @@ pub fn plan(world: &World, group: &NodeGroup, evidence: Evidence) -> Tidy {
     }
 
     let may_finish_removals = cluster_api_is_done(group) && !group.is_held_for(HoldReason::HostOffline);
+    let mut pending = still_pending(group);
     for member in &group.members {
         let annotation_age = member.unrecorded_mark_age(world);
         // `clusterctl move` makes the Machine anew, under a UID that the record of its removal lacks. Without the
@@ -64,14 +65,17 @@ pub fn plan(world: &World, group: &NodeGroup, evidence: Evidence) -> Tidy {
             .flatten();
         let is_kept = objection.as_ref().is_some_and(Objection::is_known);
 
-        if annotation_has_expired || is_reprieved || is_kept {
+        let is_given_up = is_reprieved || is_kept;
+        if is_given_up && member.machine.delete_annotation == Some(DeleteAnnotation::Foreign) {
+            // Somebody has put their own mark in place of ours. It is theirs to take off, so only our record goes.
+            pending.machines.remove(member.uid());
+        } else if annotation_has_expired || is_given_up {
             tidy.unmark.push(member.machine.clone());
         } else if has_survived && objection.is_none() {
             tidy.delete.push(member.machine.clone());
         }
     }
 
-    let pending = still_pending(group);
     if pending != group.deployment.pending_removals {
         tidy.pending = Some(pending);
     }

@@ -222,6 +222,12 @@ fn a_survivor_that_has_been_given_data_is_reprieved() {
     assert_eq!(tidied(&world), (1, 0));
     world.store_data_on("a-1");
     assert_eq!(tidied(&world), (0, 1));
+
+    // A mark that somebody has put in place of ours stays, and only our record of the removal goes.
+    world.machine("a-1").delete_annotation = Some(crate::model::observed::removals::DeleteAnnotation::Foreign);
+    assert_eq!(tidied(&world), (0, 0));
+    let pending = tidy::plan(&world, &world.group("a"), Evidence::Fresh).pending.unwrap();
+    assert!(pending.machines.is_empty());
 }
 
 #[test]

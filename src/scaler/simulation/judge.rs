@@ -105,6 +105,19 @@ impl Truth {
             }
             return;
         }
+        let entries = |object: &Value| {
+            let record = object["metadata"]["annotations"][RECORD].text_or_empty();
+            BTreeSet::from_iter(record.split_terminator(',').map(String::from))
+        };
+        // So can one that is kept under somebody else's mark, which only leaves the record.
+        for uid in &entries(old) - &entries(new) {
+            let has_their_mark = self
+                .store
+                .all("machines")
+                .any(|machine| machine["metadata"]["uid"] == *uid && machine["metadata"]["annotations"][MARK] == "yes");
+            let kept = has_their_mark && self.judge.counted_uids.remove(&uid);
+            *self.judge.may_lower.entry(group.to_owned()).or_default() += u64::from(kept);
+        }
         let (before, after) = (old["spec"]["replicas"].number(), new["spec"]["replicas"].number());
         if after != before {
             assert!(
@@ -130,14 +143,6 @@ impl Truth {
                 before - after,
                 "a decrement counted twice",
             );
-            let entries = |object: &Value| {
-                BTreeSet::from_iter(
-                    object["metadata"]["annotations"][RECORD]
-                        .text_or_empty()
-                        .split_terminator(',')
-                        .map(String::from),
-                )
-            };
             let added = &entries(new) - &entries(old);
             assert_eq!(
                 added.len() as u64,
