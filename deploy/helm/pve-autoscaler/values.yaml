@@ -82,6 +82,7 @@ clusterAutoscaler:
   # kubeconfig, namespace (where the lease is: kube-system, or in mode selfManaged the release's), and
   # max-total-unready-percentage (100, since the provider has its own brake for unready Nodes).
   flags:
+    # Spreads new nodes over the hosts.
     balance-similar-node-groups: true
     balancing-ignore-label:
       # From the Proxmox cloud controller manager. The zone is the host's name.
@@ -92,7 +93,9 @@ clusterAutoscaler:
       - beta.kubernetes.io/instance-type
       - beta.kubernetes.io/arch
       - beta.kubernetes.io/os
+    # With no replicas in the manifest, this is what grows a group to a raised minimum.
     enforce-node-group-min-size: true
+    # The default from 1.33, set for older versions too.
     expander: least-waste
     # Left alone, an empty group would keep the shape of its last Node for ten years.
     node-info-cache-expire-time: 10m
