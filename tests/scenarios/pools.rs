@@ -255,6 +255,7 @@ async fn status_previews_the_groups_and_a_dry_run_makes_none() {
         preview.starts_with("No problems.") && preview.contains(room),
         "{preview}"
     );
+    let preview = run(command(&lab, &["status", SOURCE])).await.out;
 
     let mut provider = serve(&lab, &["--dry-run"]).await;
     provider.refresh().await.unwrap();
