@@ -320,7 +320,12 @@ async fn the_values_for_shared_hosts_grant_what_claims_neighbours_and_drains_nee
         "{lease}"
     );
 
-    let drained = run_with(&lab, &[("lab1", &provider)], &["drain", "pv1-1"]).await;
+    let drained = run_with(
+        &lab,
+        &[("lab1", &provider)],
+        &["drain", "pv1-1", "--shared-namespace=default"],
+    )
+    .await;
     assert_says(
         &drained,
         0,
