@@ -123,6 +123,19 @@ impl World {
             .map(|(id, _)| id)
     }
 
+    /// Those of ours that have expired, or whose group has been deleted. Nothing shows any more that the patch of such a
+    /// claim has landed, so everybody else would charge it again.
+    pub fn own_spent_claims(&self) -> impl Iterator<Item = &ClaimId> {
+        let has_lost_its_group = |claim: &Claim| {
+            let group = self.inventory.machine_deployments.get(&claim.key_of(&claim.group));
+            group.is_none_or(|group| group.meta.uid != claim.uid)
+        };
+        self.seen_claims()
+            .filter(|(id, _)| id.is_by(&self.claimant))
+            .filter(move |(_, entry)| self.has_expired(entry) || entry.claim.as_ref().is_some_and(has_lost_its_group))
+            .map(|(id, _)| id)
+    }
+
     pub fn seen_claims(&self) -> impl Iterator<Item = (&ClaimId, &SeenClaim)> {
         self.inventory.claims.values().flat_map(|lease| &lease.entries)
     }

@@ -75,9 +75,9 @@ pub fn chores(snapshot: &Snapshot) -> BTreeMap<Duty, Vec<Chore>> {
     for groups in untidy.chunks(GROUPS_TIDIED_TOGETHER) {
         add(Duty::Tidying, Chore::Tidy(groups.to_vec()));
     }
-    let expired = Vec::from_iter(world.expired_claims().filter(|id| id.is_by(&world.claimant)).cloned());
-    if !expired.is_empty() {
-        add(Duty::WithdrawingClaims, Chore::WithdrawClaims(expired));
+    let spent = Vec::from_iter(world.own_spent_claims().cloned());
+    if !spent.is_empty() {
+        add(Duty::WithdrawingClaims, Chore::WithdrawClaims(spent));
     }
 
     let mut candidates = pool::candidates(snapshot);
@@ -199,7 +199,7 @@ impl fmt::Display for Chore {
                 "tidy up {}",
                 Vec::from_iter(groups.iter().map(|id| &**id)).join(", ")
             ),
-            Self::WithdrawClaims(claims) => write!(f, "withdraw {} expired claims", claims.len()),
+            Self::WithdrawClaims(claims) => write!(f, "withdraw {} spent claims", claims.len()),
             Self::Survey(nodes) => write!(f, "list the pods of {} Nodes", nodes.len()),
             Self::Forget(_) => write!(f, "forget old notes"),
             Self::Annotate(group, _) => write!(f, "annotate {}", group.meta.name()),

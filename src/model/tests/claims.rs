@@ -171,3 +171,46 @@ fn without_the_right_to_the_lease_nothing_is_claimed() {
         (None, 4)
     );
 }
+
+#[test]
+fn our_claim_is_withdrawn_once_it_has_expired_or_its_group_is_gone() {
+    fn claim(world: &mut World, id: &str, seconds_ago: u64) {
+        let claim = claim::of(world, &world.group("a"), 1);
+        enter(world, id, claim, seconds_ago);
+    }
+    fn delete_the_group(world: &mut World) {
+        world.inventory.machine_deployments.remove(&key("a"));
+    }
+    check(
+        &with_room_for_four(),
+        |world| world.own_spent_claims().count(),
+        &[
+            ("a neighbour's watch may still lag", |w| claim(w, "us.1", 5), 0),
+            ("expired", |w| claim(w, "us.1", 60), 1),
+            (
+                "its group is gone",
+                |w| {
+                    claim(w, "us.1", 5);
+                    delete_the_group(w)
+                },
+                1,
+            ),
+            (
+                "or was made anew",
+                |w| {
+                    claim(w, "us.1", 5);
+                    w.deployment("a").meta.uid = "again".into()
+                },
+                1,
+            ),
+            (
+                "never another provider's",
+                |w| {
+                    claim(w, "them.1", 5);
+                    delete_the_group(w)
+                },
+                0,
+            ),
+        ],
+    );
+}
