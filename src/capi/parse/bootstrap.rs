@@ -4,11 +4,13 @@
 //! [`kubelet`] reads those. A template may hold secrets, so a fault names a place in it and never quotes from it.
 
 mod files;
+mod huge_pages;
 mod k0s;
 mod k3s;
 mod kubeadm;
 mod kubelet;
 mod talos;
+mod templating;
 #[cfg(test)]
 mod tests;
 mod yaml;

@@ -27,6 +27,8 @@ pub struct BootstrapTemplate {
     pub pods_per_core: Option<u32>,
     pub reserved: Reserved,
     pub eviction: Eviction,
+    /// Quantities by resource, such as `hugepages-2Mi`.
+    pub huge_pages: Labels,
 }
 
 /// `kubeReserved` and `systemReserved` together.

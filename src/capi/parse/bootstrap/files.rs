@@ -6,7 +6,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use flate2::read::GzDecoder;
 use serde_json::Value;
 
-use super::{Fields, yaml};
+use super::{Fields, templating, yaml};
 
 /// Far above any kubelet's configuration, and it bounds what a compressed file can expand to.
 const MAX_SIZE: u64 = 256 * 1024;
@@ -48,19 +48,15 @@ impl<'a> Files<'a> {
             .collect()
     }
 
+    pub fn try_text(&self, path: &Path) -> Result<String, &'static str> {
+        let entries = self.by_path.get(path).ok_or("is not among its files")?;
+        let text: String = entries.iter().copied().map(content).collect::<Result<_, _>>()?;
+        templating::mask_jinja(&text)
+    }
+
     /// Notes a fault if it cannot be read.
     pub fn text(&self, path: &Path) -> Option<String> {
-        let text: Result<String, _> = match self.by_path.get(path) {
-            Some(entries) => entries.iter().copied().map(content).collect(),
-            None => Err("is not among its files"),
-        };
-        match text {
-            Ok(text) => Some(yaml::mask_jinja(&text).into_owned()),
-            Err(why) => {
-                self.fault(path, why);
-                None
-            }
-        }
+        self.try_text(path).inspect_err(|why| self.fault(path, why)).ok()
     }
 
     /// Notes a fault if they cannot be read.
@@ -85,6 +81,7 @@ fn content(entry: Fields<'_>) -> Result<String, &'static str> {
     }
     let content = entry.str("content").unwrap_or_default();
     let decoded = match entry.str("encoding") {
+        None if entry.str("contentFormat") == Some("Template") => return templating::mask_go(content),
         None => return Ok(content.to_owned()),
         Some("base64") => from_base64(content),
         Some("gzip+base64") => from_base64(content).and_then(|packed| gunzip(&packed)),

@@ -8,7 +8,7 @@ use super::{
     Fields,
     files::Files,
     kubelet::{self, Config, Flags},
-    yaml,
+    templating,
 };
 use crate::model::observed::bootstrap::BootstrapTemplate;
 
@@ -17,7 +17,12 @@ const KUBELET_ARGS: &str = "--kubelet-extra-args";
 pub fn read(spec: Fields<'_>) -> BootstrapTemplate {
     let files = Files::of(spec);
     let args = spec.strings("args");
-    let args = args.iter().map(|arg| yaml::mask_jinja(arg).into_owned());
+    let masked = |arg: &String| {
+        templating::mask_jinja(arg)
+            .inspect_err(|why| spec.fault(format!("args {why}")))
+            .ok()
+    };
+    let args = args.iter().filter_map(masked);
     // k0smotron takes the kubelet's arguments out of the list, and quotes them itself.
     let (for_kubelet, for_k0s): (Vec<_>, Vec<_>) = args.partition(|arg| arg.starts_with(KUBELET_ARGS));
 

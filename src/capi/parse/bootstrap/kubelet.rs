@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::Path};
 
 use serde_json::{Value, json};
 
-use super::{Fields, files::Files, yaml};
+use super::{Fields, files::Files, huge_pages, yaml};
 use crate::{
     capi::parse::taint,
     model::{
@@ -126,6 +126,7 @@ pub fn read(spec: Fields<'_>, config: &Config, flags: &Flags) -> BootstrapTempla
         pods_per_core: kubelet.count("pods-per-core", "podsPerCore"),
         reserved: kubelet.reserved(),
         eviction: kubelet.eviction(),
+        huge_pages: huge_pages::of_files(&Files::of(spec)),
     }
 }
 

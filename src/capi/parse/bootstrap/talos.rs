@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::{
-    Fields,
+    Fields, huge_pages,
     kubelet::{self, Config, Flags},
     yaml,
 };
@@ -18,6 +18,8 @@ const EXTRA_ARGS: &str = "/machine/kubelet/extraArgs";
 const EXTRA_CONFIG: &str = "/machine/kubelet/extraConfig";
 const LABELS: &str = "/machine/nodeLabels";
 const TAINTS: &str = "/machine/nodeTaints";
+const SYSCTLS: &str = "/machine/sysctls";
+const SYSFS: &str = "/machine/sysfs";
 
 pub fn read(spec: Fields<'_>) -> BootstrapTemplate {
     let machine = machine_config(spec);
@@ -36,6 +38,8 @@ pub fn read(spec: Fields<'_>) -> BootstrapTemplate {
     let label = |(key, value): (&String, &Value)| parse_label(&format!("{key}={}", text_or_empty(value)));
     template.labels.extend(entries(LABELS).filter_map(label));
     template.taints.extend(entries(TAINTS).filter_map(node_taint));
+    let settings = entries(SYSCTLS).chain(entries(SYSFS));
+    template.huge_pages = huge_pages::of_settings(settings.map(|(name, value)| (name.clone(), text_or_empty(value))));
     template
 }
 
@@ -63,7 +67,7 @@ fn text_or_empty(value: &Value) -> String {
 
 fn machine_config(spec: Fields<'_>) -> Value {
     // A generated worker configuration has a `kubelet` section, and sets nothing that we read.
-    let mut config = json!({"machine": {"kubelet": {}}});
+    let mut config = json!({"machine": {"kubelet": {}, "sysctls": {}, "sysfs": {}}});
     if spec.str("generateType") == Some("none") {
         apply_text(&mut config, spec.at("data"), "data");
     }
@@ -102,7 +106,9 @@ fn apply_text(config: &mut Value, text: Fields<'_>, place: &str) {
 fn apply_operation(config: &mut Value, operation: &Value) -> bool {
     let target = Path::new(operation["path"].as_str().unwrap_or_default());
     let overlaps = |part: &str| target.starts_with(part) || Path::new(part).starts_with(target);
-    let concerns_us = [EXTRA_ARGS, EXTRA_CONFIG, LABELS, TAINTS].into_iter().any(overlaps);
+    let concerns_us = [EXTRA_ARGS, EXTRA_CONFIG, LABELS, TAINTS, SYSCTLS, SYSFS]
+        .into_iter()
+        .any(overlaps);
     !concerns_us || yaml::apply_operation(config, operation)
 }
 
@@ -122,6 +128,8 @@ fn as_machine_config(document: &Value) -> Value {
             json!({"machine": {"kubelet": {"extraArgs": field("extraArgs"), "extraConfig": field("config")}}})
         }
         Some("KubeNodeConfig") => json!({"machine": {"nodeLabels": field("labels"), "nodeTaints": field("taints")}}),
+        Some("SysctlConfig") => json!({"machine": {"sysctls": field("params")}}),
+        Some("SysfsConfig") => json!({"machine": {"sysfs": field("params")}}),
         Some(_) => Value::Null,
     }
 }

@@ -63,6 +63,8 @@ fn summary(template: &BootstrapTemplate) -> String {
             threshold(eviction.disk)
         ));
     }
+    let pages = |(name, total): (&String, &String)| format!("{name}={}", size(Bytes::from_quantity(total).unwrap()));
+    words.extend(template.huge_pages.iter().map(pages));
     words.extend(template.meta.unreadable.iter().map(|why| format!("({why})")));
     words.join(" ")
 }
@@ -565,4 +567,94 @@ proptest! {
             prop_assert!(!kept.contains(SECRET));
         }
     }
+}
+
+#[test]
+fn huge_pages_are_read_from_talos_patches_and_from_sysctl_files() {
+    let with = |pages: &str| format!("{TALOS_RESERVES} {pages}");
+    let patched = |patch: &str| json!({"strategicPatches": [patch]});
+    let operation = json!({"op": "add", "path": "/machine/sysctls/vm.nr_hugepages", "value": "256"});
+    check(
+        Kind::TalosTemplate,
+        &[
+            (
+                "a sysctl",
+                patched("machine: {sysctls: {vm.nr_hugepages: '512'}}"),
+                &with("hugepages-2Mi=1Gi"),
+            ),
+            (
+                "by a JSON patch",
+                json!({"configPatches": [operation]}),
+                &with("hugepages-2Mi=512Mi"),
+            ),
+            (
+                "in a document of its own",
+                patched("{kind: SysctlConfig, params: {vm/nr_hugepages: 4}}"),
+                &with("hugepages-2Mi=8Mi"),
+            ),
+            (
+                "large ones",
+                patched("machine: {sysfs: {kernel.mm.hugepages.hugepages-1048576kB.nr_hugepages: 2}}"),
+                &with("hugepages-1Gi=2Gi"),
+            ),
+        ],
+    );
+    let from_a_secret = json!({"path": "/etc/sysctl.d/9.conf", "contentFrom": {"secret": {"name": "a"}}});
+    check(
+        Kind::KubeadmTemplate,
+        &[
+            (
+                "the later file wins, and a comment does not count",
+                kubeadm(
+                    &[],
+                    &[
+                        file("/etc/sysctl.d/2.conf", "vm.nr_hugepages = 64\n# vm.nr_hugepages = 1"),
+                        file("/etc/sysctl.d/1.conf", "vm.nr_hugepages=8"),
+                    ],
+                ),
+                "hugepages-2Mi=128Mi",
+            ),
+            (
+                "most such files are about something else",
+                kubeadm(&[], &[from_a_secret]),
+                "",
+            ),
+        ],
+    );
+}
+
+#[test]
+fn go_templates_are_read_as_jinja_is() {
+    const HAS_LOGIC: &str = "(/k.yaml has a condition or a loop, which the provider does not evaluate)";
+    let go = |content: &str| kubeadm_with_config(json!({"contentFormat": "Template", "content": content}));
+    check(
+        Kind::KubeadmTemplate,
+        &[
+            (
+                "a value",
+                go("maxPods: 50\nnote: {{ .controlPlane.version }}"),
+                "pods=50",
+            ),
+            (
+                "Jinja that is passed on",
+                go("maxPods: 50\nproviderID: {{ \"{{ ds.id }}\" }}\nb: {{`{{ ds.b }}`}}"),
+                "pods=50",
+            ),
+            (
+                "a comment and a variable",
+                go("{{/* it's \"odd */}}\n{{- $v := .controlPlane.version -}}\nmaxPods: 50"),
+                "pods=50",
+            ),
+            (
+                "a condition",
+                go("{{- if .controlPlane }}\nmaxPods: 50\n{{- end }}"),
+                HAS_LOGIC,
+            ),
+            (
+                "one of Jinja's",
+                kubeadm_with_config(json!({"content": "{% if a %}\nmaxPods: 50\n{% endif %}"})),
+                HAS_LOGIC,
+            ),
+        ],
+    );
 }

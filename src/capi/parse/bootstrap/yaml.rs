@@ -1,9 +1,6 @@
 //! The YAML documents that a bootstrap template embeds as text, and patches to them.
 
-use std::{borrow::Cow, sync::LazyLock};
-
 use json_patch::{AddOperation, PatchOperation};
-use regex_lite::Regex;
 use serde::Deserialize;
 use serde_json::Value;
 use serde_saphyr::{DuplicateKeyPolicy, Options};
@@ -21,16 +18,6 @@ pub fn documents(text: &str) -> Option<Vec<Value>> {
     // A label's value may be `yes`.
     options.strict_booleans = true;
     serde_saphyr::from_multiple_with_options(text, options).ok()
-}
-
-/// cloud-init fills in Jinja expressions on the VM, so we cannot know their values. Each becomes one word that is valid
-/// YAML, but no label, taint or number.
-pub fn mask_jinja(text: &str) -> Cow<'_, str> {
-    static EXPRESSION: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(r"\{\{[^{}]*\}\}").ok());
-    match &*EXPRESSION {
-        Some(expression) => expression.replace_all(text, "(unknown)"),
-        None => text.into(),
-    }
 }
 
 /// Go reads any scalar into a string, so `200` serves where `"200"` is meant.
