@@ -11,7 +11,7 @@ use crate::model::{
         labels::Labels,
     },
     observed::{
-        annotations::{IGNORE_LIMITS, MAX_SIZE, MIN_SIZE},
+        annotations::{IGNORE_LIMITS, MAX_SIZE, MIN_SIZE, RESERVED},
         inventory::Kind,
         objects::{CLUSTER_LABEL, DEPLOYMENT_LABEL},
         pool::{
@@ -74,7 +74,7 @@ pub fn is_a_claim(key: &str) -> bool {
 
 /// Whether a field may differ between a source and its host groups. `parent` is one of [`MIXED`], or the root.
 fn is_own(parent: &str, key: &str) -> bool {
-    let is_ours = key.starts_with("pve-autoscaler/") && key != IGNORE_LIMITS;
+    let is_ours = key.starts_with("pve-autoscaler/") && key != IGNORE_LIMITS && key != RESERVED;
     let is_identity = is_ours || key == CLUSTER_LABEL || key == DEPLOYMENT_LABEL;
     match parent {
         "" => !matches!(key, "metadata" | "spec"),

@@ -8,6 +8,7 @@ pub mod clocks;
 pub mod host_states;
 pub mod infrastructure;
 pub mod inventory;
+pub mod last_node;
 pub mod moves;
 pub mod neighbours;
 pub mod never_joined;

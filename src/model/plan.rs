@@ -12,6 +12,7 @@ pub mod notices;
 pub mod pool;
 pub mod rebalance;
 pub mod refusal;
+pub mod remembering;
 pub mod removal;
 pub mod replacement;
 pub mod shielding;

@@ -21,6 +21,7 @@ mod host_fixture;
 mod host_states;
 mod instances;
 mod keeping;
+mod last_node;
 #[cfg(feature = "lab")]
 mod layouts;
 mod ledger;

@@ -6,6 +6,7 @@
 mod host_groups;
 mod keeping;
 mod notices;
+mod remembering;
 mod replacing;
 mod tidying;
 
@@ -145,6 +146,7 @@ impl Writer {
     async fn do_chore(&self, chore: &Chore, deadline: Deadline) -> Result<(), WriteError> {
         match chore {
             Chore::Keep(keeping) => self.keep(keeping).await?,
+            Chore::Remember(keeper, record) => self.remember_last_node(keeper, record).await?,
             Chore::Tidy(groups) => self.tidy(groups, deadline).await?,
             Chore::WithdrawClaims(claims) => self.withdraw_claims(claims).await?,
             Chore::Survey(nodes) => survey(&self.api, &self.cache, nodes.clone()).await,

@@ -226,6 +226,7 @@ async fn the_rendered_provider_scales_under_real_rbac_and_needs_every_rule() {
             "GET" if uri.contains("watch=") => "watch",
             "GET" if !named => "list",
             "POST" => "create",
+            "NOTE" => "patch",
             other => &other.to_lowercase(),
         };
         // The hosts' states and the claims have values of their own.

@@ -55,7 +55,7 @@ async fn a_group_scales_from_zero_with_its_propagated_labels_and_no_capacity_ann
     let node = template(&provider, ONE).await;
     assert_eq!(
         node["allocatable"],
-        json!({"cpu": "2", "memory": "1832Mi", "ephemeral-storage": "16588Mi", "pods": "110"})
+        json!({"cpu": "2", "memory": "1847Mi", "ephemeral-storage": "15759Mi", "pods": "110"})
     );
     assert_eq!(node["labels"]["node.cluster.x-k8s.io/pool"], "workers");
     assert_eq!(node["labels"]["kubernetes.io/arch"], "amd64");

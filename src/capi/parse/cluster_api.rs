@@ -8,6 +8,7 @@ use super::{Fields, capmox, cappx, copies, selectors::label_selector, taint, too
 use crate::model::base::ids::Digest;
 use crate::model::base::labels::Labels;
 use crate::model::observed::{
+    last_node::{LAST_NODE, LastNode},
     objects::{
         Amount, CONTROL_PLANE_LABEL, Cluster, ControlPlaneRef, DEPLOYMENT_LABEL, FieldManager, Machine,
         MachineDeployment, MachineSet, MachineTemplateSpec, ObjectMeta, ObjectRef, SEEN_ON, Strategy,
@@ -131,6 +132,10 @@ pub fn deployment(deployment: Fields<'_>) -> MachineDeployment {
     MachineDeployment {
         meta: ObjectMeta::default(),
         replacements: replacements(deployment),
+        last_node: annotations
+            .get(LAST_NODE)
+            .and_then(|text| LastNode::parse(text))
+            .map(Arc::new),
         settings_digest: is_copied_or_a_copy.then(|| copies::settings_digest(deployment.value())),
         generation: deployment.int("metadata.generation").unwrap_or(0),
         observed: is_observed(deployment),

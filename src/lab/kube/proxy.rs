@@ -40,7 +40,8 @@ pub enum Fault {
     LandLater(oneshot::Sender<()>, oneshot::Receiver<()>),
 }
 
-/// Requests are matched by a piece of `METHOD /path?query`, with `*` for any text.
+/// Requests are matched by a piece of `METHOD /path?query`, with `*` for any text. The patch that notes a last
+/// Node has the method `NOTE`.
 #[derive(Default)]
 pub struct Rules {
     pub requests: Vec<String>,
@@ -188,7 +189,10 @@ async fn forward(
     headers: HeaderMap,
     body: Bytes,
 ) -> Response {
-    let (request, mut path) = (format!("{method} {uri}"), uri.to_string());
+    // The provider notes what a Node has whenever one joins. That is no part of the write that a test is watching for.
+    let is_a_note = String::from_utf8_lossy(&body).contains(r#""annotations":{"pve-autoscaler/last-node""#);
+    let verb = if is_a_note { "NOTE" } else { method.as_str() };
+    let (request, mut path) = (format!("{verb} {uri}"), uri.to_string());
     let (fault, broken, frozen) = {
         let mut rules = rules.lock().unwrap();
         rules.requests.push(request.clone());

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use super::group::NodeGroup;
 use crate::model::{
     base::shell::quoted,
     observed::{
-        annotations::{MAX_SIZE, MIN_SIZE, parse_size},
+        annotations::{CAPACITY, DEFAULT_GPU, MAX_SIZE, MIN_SIZE, parse_size},
         objects::{MachineDeployment, Tool},
         pool::MADE_AS,
     },
@@ -71,6 +72,19 @@ pub fn to_annotate(deployment: &MachineDeployment, annotations: &[(&str, String)
             lines(|key, value| format!(" {key}={}", quoted(value))),
         ),
     }
+}
+
+/// How to tell an empty group of a resource that only a Node would show, such as a GPU or huge pages.
+pub fn to_declare(group: &NodeGroup, resource: &str, amount: &str) -> String {
+    let owner = group.living_pool().unwrap_or(group.name());
+    let annotations = match resource {
+        DEFAULT_GPU => format!("{CAPACITY}gpu-count={amount}"),
+        _ if resource.starts_with("hugepages-") => format!("{CAPACITY}{resource}={amount}"),
+        _ => format!("{CAPACITY}gpu-count={amount} and {CAPACITY}gpu-type={resource}"),
+    };
+    format!(
+        "If each of its Nodes has {amount} of {resource}, annotate the MachineDeployment {owner} with {annotations}."
+    )
 }
 
 /// When `replicas` is removed, Cluster API fills it in again: with 1 unless both size annotations are there, and

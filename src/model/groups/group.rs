@@ -11,7 +11,7 @@ use super::{
     lost_hosts, machine_problems,
     member::Member,
     newcomers::Newcomers,
-    node_template::{NodeTemplate, Samples, is_extended_resource},
+    node_template::{NodeTemplate, OwnNodes, Samples, is_extended_resource, memory},
     own_limits,
     pools::{Membership, Terms, ownership},
     problems::{self, Problem},
@@ -40,7 +40,7 @@ use crate::model::{
         world::World,
     },
     resolve::{
-        adoption::Stray, links::MachineLinks, owners::Owners, placement::Placement, rollout::why_blocked,
+        adoption::Stray, links::MachineLinks, owners::Owners, placement::Placement, pools::Role, rollout::why_blocked,
         volumes::Volumes,
     },
 };
@@ -196,6 +196,7 @@ impl NodeGroup {
 
         problems.extend(lost_hosts::of_group(world, deployment, &members, &own_holds));
 
+        let role = terms.as_ref().map(|terms| terms.membership.role);
         Self {
             id: GroupId::new(namespace, deployment.meta.name()),
             node_template: NodeTemplate::build(
@@ -204,8 +205,8 @@ impl NodeGroup {
                 deployment,
                 &settings,
                 placement,
-                sets,
-                &members,
+                OwnNodes::among(deployment, sets, &members),
+                memory::recall(memory::keeper(deployment, role, world), world),
             ),
             problems,
             pve_template: placement.and_then(Placement::template_id).cloned(),
@@ -239,6 +240,10 @@ impl NodeGroup {
     pub fn living_pool(&self) -> Option<&str> {
         let membership = self.pool.as_ref().filter(|membership| !membership.has_ended)?;
         Some(&membership.pool)
+    }
+
+    pub fn role(&self) -> Option<Role> {
+        self.pool.as_ref().map(|membership| membership.role)
     }
 
     /// Of a host group.

@@ -2,34 +2,29 @@
 
 pub mod drift;
 mod labels;
+pub mod memory;
 mod own_nodes;
 mod problems;
 mod resources;
 mod samples;
 mod taints;
 
-use std::sync::Arc;
-
+use self::resources::{Resources, Shape};
 pub use self::{
     labels::{REGIONS, ZONES, declared as declared_labels},
+    own_nodes::OwnNodes,
     problems::{hidden_bootstrap, unreadable_bootstrap},
     resources::is_extended_resource,
     samples::Samples,
 };
-use self::{
-    own_nodes::OwnNodes,
-    resources::{Resources, Shape},
-};
-use super::member::Member;
 use crate::model::{
     base::{
         ids::HostName,
         labels::{Labels, Taint},
+        units::count,
     },
     observed::{
-        annotations::GroupSettings,
-        bootstrap::BootstrapTemplate,
-        objects::{MachineDeployment, MachineSet},
+        annotations::GroupSettings, bootstrap::BootstrapTemplate, last_node::LastNode, objects::MachineDeployment,
         world::World,
     },
     resolve::placement::Placement,
@@ -44,6 +39,8 @@ pub struct NodeTemplate {
     pub declared_taints: Vec<Taint>,
     pub capacity: Labels,
     pub allocatable: Labels,
+    /// The PCI devices that its VM will have, while neither a Node nor an annotation has said what resource they are.
+    pub unnamed_devices: u32,
 }
 
 impl NodeTemplate {
@@ -68,10 +65,9 @@ impl NodeTemplate {
         deployment: &MachineDeployment,
         settings: &GroupSettings,
         placement: Option<&Placement<'_>>,
-        sets: &[Arc<MachineSet>],
-        members: &[Member],
+        own_nodes: Option<OwnNodes<'_>>,
+        last_node: LastNode,
     ) -> Option<Self> {
-        let own_nodes = OwnNodes::among(deployment, sets, members);
         // The template may hold a taint, and a guess without it would make VMs for pods that cannot run on them.
         if own_nodes.is_none() && world.inventory.awaits_bootstrap_template(deployment) {
             return None;
@@ -84,8 +80,15 @@ impl NodeTemplate {
             shape: placement.map(Shape::of).unwrap_or_default(),
             hosts: placement.map_or(&[], |placement| &placement.hosts),
             own_nodes,
+            last_node,
         };
-        sources.template()
+        let mut template = sources.template()?;
+        let has_seen_a_node = sources.own_nodes.is_some() || !sources.last_node.capacity.is_empty();
+        let are_named =
+            has_seen_a_node || settings.uses_dra || template.capacity.keys().any(|name| is_extended_resource(name));
+        let config = placement.and_then(|placement| placement.config).filter(|_| !are_named);
+        template.unnamed_devices = count(config.iter().flat_map(|config| &config.pci));
+        Some(template)
     }
 }
 
@@ -98,6 +101,7 @@ struct Sources<'a> {
     shape: Shape,
     hosts: &'a [HostName],
     own_nodes: Option<OwnNodes<'a>>,
+    last_node: LastNode,
 }
 
 impl Sources<'_> {
@@ -111,6 +115,7 @@ impl Sources<'_> {
             name,
             capacity,
             allocatable,
+            unnamed_devices: 0,
         })
     }
 

@@ -268,6 +268,7 @@ pub fn of_chores(world: &World) -> impl Iterator<Item = Problem> {
         let what = match duty {
             Duty::KeepingNodes | Duty::HostGroups(_) | Duty::Surveying => return None,
             Duty::TouchingMachines => "the Machine of a migrated VM cannot be annotated".to_owned(),
+            Duty::Remembering => "what a group's Nodes have cannot be noted on it".to_owned(),
             Duty::Tidying => "earlier removals cannot be finished".to_owned(),
             Duty::WithdrawingClaims => "our expired claims cannot be taken off the Lease".to_owned(),
             Duty::DrainNotices => "the annotations of a drain or a rebalancing cannot be written".to_owned(),

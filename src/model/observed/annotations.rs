@@ -7,16 +7,18 @@ use std::time::Duration;
 use crate::model::base::{
     labels::{Labels, Taint, items, parse_label, parse_taint},
     limit_name::LimitName,
-    units::{parse_duration, parse_milli},
+    units::{Bytes, parse_duration, parse_milli},
 };
 
 pub const FIELD_MANAGER: &str = "pve-autoscaler";
 pub const MIN_SIZE: &str = "cluster.x-k8s.io/cluster-api-autoscaler-node-group-min-size";
 pub const MAX_SIZE: &str = "cluster.x-k8s.io/cluster-api-autoscaler-node-group-max-size";
 pub const IGNORE_LIMITS: &str = "pve-autoscaler/ignore-limits";
+/// All that a kubelet keeps from pods, for one whose settings we cannot read.
+pub const RESERVED: &str = "pve-autoscaler/reserved";
 pub const CAPACITY: &str = "capacity.cluster-autoscaler.kubernetes.io/";
 pub const OPTIONS: &str = "cluster.x-k8s.io/autoscaling-options-";
-const DEFAULT_GPU: &str = "nvidia.com/gpu";
+pub const DEFAULT_GPU: &str = "nvidia.com/gpu";
 
 /// What a user set on a MachineDeployment.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -26,6 +28,12 @@ pub struct GroupSettings {
     pub ignored: Vec<LimitName>,
     /// Quantities by resource name.
     pub resources: Labels,
+    /// The same for huge pages, which also take from the memory.
+    pub huge_pages: Labels,
+    /// From [`RESERVED`], by resource name.
+    pub reserved: Labels,
+    /// Its devices are a DRA driver's, and so no resource of the Node.
+    pub uses_dra: bool,
     pub labels: Labels,
     pub taints: Vec<Taint>,
     pub options: Options,
@@ -57,6 +65,9 @@ impl GroupSettings {
             min,
             max,
             resources: reader.resources()?,
+            huge_pages: reader.huge_pages()?,
+            reserved: reader.reserved()?,
+            uses_dra: reader.uses_dra(),
             ignored: reader.ignored_limits()?,
             labels: reader.entries("labels", "key=value", parse_label),
             taints: reader.entries("taints", "key=value:Effect", parse_taint),
@@ -126,11 +137,43 @@ impl<'a> Reader<'a> {
         Ok(resources)
     }
 
+    fn huge_pages(&self) -> Result<Labels, String> {
+        let mut pages = Labels::new();
+        for resource in ["hugepages-2Mi", "hugepages-1Gi"] {
+            let key = format!("{CAPACITY}{resource}");
+            if let Some(text) = self.text(&key) {
+                Bytes::from_quantity(text).ok_or_else(|| complaint(&key, text, "a size such as 1Gi"))?;
+                pages.insert(resource.to_owned(), text.to_owned());
+            }
+        }
+        Ok(pages)
+    }
+
+    fn reserved(&self) -> Result<Labels, String> {
+        let text = self.text(RESERVED).unwrap_or_default();
+        let entry = |item: &str| {
+            let (name, amount) = item.split_once('=')?;
+            let is_valid = ["cpu", "memory", "ephemeral-storage"].contains(&name) && parse_milli(amount).is_some();
+            is_valid.then(|| (name.to_owned(), amount.to_owned()))
+        };
+        let reserved: Option<_> = items(text).map(entry).collect();
+        reserved.ok_or_else(|| {
+            complaint(
+                RESERVED,
+                text,
+                "a list such as cpu=50m,memory=484Mi,ephemeral-storage=2Gi",
+            )
+        })
+    }
+
+    fn uses_dra(&self) -> bool {
+        self.text(&format!("{CAPACITY}dra-driver")).is_some()
+    }
+
     /// With a DRA driver, `gpu-count` counts that driver's devices, which are no resource of the Node.
     fn gpu_resource(&self) -> Option<&'a str> {
-        let uses_dra = self.text(&format!("{CAPACITY}dra-driver")).is_some();
         let named = self.text(&format!("{CAPACITY}gpu-type"));
-        named.or((!uses_dra).then_some(DEFAULT_GPU))
+        named.or((!self.uses_dra()).then_some(DEFAULT_GPU))
     }
 
     /// A bad entry is passed over. That includes a taint with no effect, which would keep no pod away.

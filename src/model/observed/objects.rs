@@ -5,6 +5,7 @@ use std::{ops::RangeInclusive, sync::Arc};
 use jiff::Timestamp;
 
 use super::{
+    last_node::LastNode,
     removals::{DeleteAnnotation, NodeWhenMarked, PendingRemovals},
     replacements::Replacements,
 };
@@ -118,6 +119,7 @@ pub struct MachineDeployment {
     pub annotations: Labels,
     pub pending_removals: PendingRemovals,
     pub replacements: Replacements,
+    pub last_node: Option<Arc<LastNode>>,
     /// Of all that a pool's source and its host groups have in common. Only those have one.
     pub settings_digest: Option<Digest>,
     pub replicas: u32,

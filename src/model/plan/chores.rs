@@ -10,6 +10,7 @@ use super::{
     moves,
     notices::{self, Edit},
     pool::{self, Upkeep},
+    remembering,
     replacement::{Candidate, Next, Step, WaitReason, Waiting},
     skew, tidy,
 };
@@ -20,6 +21,7 @@ use crate::model::{
     },
     groups::{group::NodeGroup, verdict::Evidence},
     observed::{
+        last_node::LastNode,
         moves::SurveyTarget,
         notes::{Duty, Outdated},
         objects::MachineDeployment,
@@ -37,6 +39,7 @@ const SURVEY_RETRY: Duration = Duration::from_secs(5);
 #[derive(Clone, Debug)]
 pub enum Chore {
     Keep(Keeping),
+    Remember(Arc<MachineDeployment>, Box<LastNode>),
     Tidy(Vec<GroupId>),
     WithdrawClaims(Vec<ClaimId>),
     Survey(Vec<SurveyTarget>),
@@ -69,6 +72,9 @@ pub fn chores(snapshot: &Snapshot) -> BTreeMap<Duty, Vec<Chore>> {
             Keeping::Annotate(..) => add(Duty::KeepingNodes, Chore::Keep(keeping)),
             Keeping::Touch(..) => add(Duty::TouchingMachines, Chore::Keep(keeping)),
         }
+    }
+    for (keeper, record) in remembering::plan(snapshot) {
+        add(Duty::Remembering, Chore::Remember(keeper, Box::new(record)));
     }
     let is_untidy = |group: &&NodeGroup| !tidy::plan(world, group, Evidence::LastKnown).is_empty();
     let untidy = Vec::from_iter(snapshot.groups.iter().filter(is_untidy).map(|group| group.id.clone()));
@@ -194,6 +200,7 @@ impl fmt::Display for Chore {
         match self {
             Self::Keep(Keeping::Annotate(node, _)) => write!(f, "annotate Node {}", node.meta.name()),
             Self::Keep(Keeping::Touch(machine, _)) => write!(f, "annotate Machine {}", machine.meta.name()),
+            Self::Remember(keeper, _) => write!(f, "note on {} what its Nodes have", keeper.meta.name()),
             Self::Tidy(groups) => write!(
                 f,
                 "tidy up {}",

@@ -20,6 +20,8 @@ fn duties(world: &World) -> Vec<Duty> {
         _ => false,
     };
     due.retain(|_, chores| !chores.iter().all(is_an_update));
+    // Nor have they a note of their Nodes, which `last_node` tests.
+    due.remove(&Duty::Remembering);
     due.into_keys().collect()
 }
 

@@ -74,14 +74,14 @@ fn what_is_allocatable_comes_from_the_best_source_there_is() {
         &World::with_machines(&[]),
         allocatable,
         &[
-            ("an estimate", |_| {}, ["2", "1832Mi", "110"]),
+            ("an estimate", |_| {}, ["2", "1847Mi", "110"]),
             (
                 "the PVE template's size",
                 |w| {
                     w.spec("a").memory = None;
                     w.spec("a").cores = None
                 },
-                ["1", "834Mi", "110"],
+                ["1", "843Mi", "110"],
             ),
             (
                 "the kubelet's reservations",
@@ -92,7 +92,7 @@ fn what_is_allocatable_comes_from_the_best_source_there_is() {
                         kubelet.max_pods = Some(50);
                     });
                 },
-                ["1900m", "1632Mi", "50"],
+                ["1900m", "1647Mi", "50"],
             ),
             (
                 "its threshold, and its pods for each core",
@@ -102,7 +102,7 @@ fn what_is_allocatable_comes_from_the_best_source_there_is() {
                         kubelet.pods_per_core = Some(10);
                     });
                 },
-                ["2", "1449Mi", "20"],
+                ["2", "1460Mi", "20"],
             ),
             (
                 "more reserved than there is",
@@ -140,6 +140,29 @@ fn what_is_allocatable_comes_from_the_best_source_there_is() {
                 ["2", "1351Mi", "110"],
             ),
             (
+                "less the huge pages of our bootstrap template",
+                |w| with_kubelet(w, |kubelet| kubelet.huge_pages = labels(&[("hugepages-2Mi", "1Gi")])),
+                ["2", "823Mi", "110"],
+            ),
+            (
+                "or of an annotation",
+                |w| capacity_annotation(w, "hugepages-2Mi", "512Mi"),
+                ["2", "1335Mi", "110"],
+            ),
+            (
+                "which also come off an annotated size",
+                |w| {
+                    capacity_annotation(w, "hugepages-1Gi", "1Gi");
+                    capacity_annotation(w, "memory", "1800Mi");
+                },
+                ["2", "776Mi", "110"],
+            ),
+            (
+                "a declared reservation",
+                |w| w.annotate("a", RESERVED, "cpu=50m,memory=484Mi"),
+                ["1950m", "1463Mi", "110"],
+            ),
+            (
                 "what our own Node reports",
                 |w| {
                     w.grow("a", Joined);
@@ -155,7 +178,7 @@ fn what_is_allocatable_comes_from_the_best_source_there_is() {
             (
                 "an estimate, if we may not look",
                 |w| never_see_talos(w, OutageCause::Forbidden),
-                ["2", "1832Mi", "110"],
+                ["2", "1847Mi", "110"],
             ),
             (
                 "the last reading, while the watch fails",
@@ -163,7 +186,7 @@ fn what_is_allocatable_comes_from_the_best_source_there_is() {
                     with_kubelet(w, |kubelet| kubelet.max_pods = Some(50));
                     lose_talos(w, OutageCause::Failing);
                 },
-                ["2", "1832Mi", "50"],
+                ["2", "1847Mi", "50"],
             ),
             ("a live Node", |w| w.grow("a", Joined), ["2", "1863Mi", "110"]),
             (
@@ -181,7 +204,7 @@ fn what_is_allocatable_comes_from_the_best_source_there_is() {
                     w.spec("b").memory = Some(gib(4));
                     w.grow("b", Joined)
                 },
-                ["2", "1832Mi", "110"],
+                ["2", "1847Mi", "110"],
             ),
             (
                 "nor one that is not Ready",
@@ -189,7 +212,7 @@ fn what_is_allocatable_comes_from_the_best_source_there_is() {
                     w.grow("a", Joined);
                     w.node("a-1").ready = false
                 },
-                ["2", "1832Mi", "110"],
+                ["2", "1847Mi", "110"],
             ),
             (
                 "an annotation, key by key",

@@ -13,7 +13,11 @@ use crate::model::{
         selector::{Requirement, Selector},
         units::{Bytes, parse_milli},
     },
-    groups::{group::NodeGroup, node_template::NodeTemplate},
+    groups::{
+        advice::to_declare,
+        group::NodeGroup,
+        node_template::{NodeTemplate, is_extended_resource},
+    },
     observed::{
         node::{HOSTNAME, NAME_FIELD},
         pod::Pod,
@@ -203,7 +207,13 @@ impl Answer {
             fix: String::new(),
         };
         if let Some((verdict, detail)) = node.and_then(|node| misfit(node, pod, volumes)) {
-            return answer(verdict, detail);
+            let fix = node
+                .filter(|_| verdict == Verdict::TooSmall)
+                .and_then(|node| undeclared(group, node, pod));
+            return Self {
+                fix: fix.unwrap_or_default(),
+                ..answer(verdict, detail)
+            };
         }
         match group.binding().filter(|_| group.headroom == 0) {
             Some(limit) => Self {
@@ -226,6 +236,22 @@ impl Answer {
     pub fn label(&self) -> String {
         format!("{} ({})", self.group, self.cause())
     }
+}
+
+/// The fix for a resource that the group's Node may well have, though nothing has told us so yet.
+fn undeclared(group: &NodeGroup, node: &NodeTemplate, pod: &Pod) -> Option<String> {
+    let mut unknown = pod
+        .requests
+        .iter()
+        .filter(|(resource, _)| !node.allocatable.contains_key(*resource));
+    unknown.find_map(|(resource, requested)| {
+        if is_extended_resource(resource) && node.unnamed_devices > 0 {
+            return Some(to_declare(group, resource, &node.unnamed_devices.to_string()));
+        }
+        resource
+            .starts_with("hugepages-")
+            .then(|| to_declare(group, resource, &quantity(resource, *requested)))
+    })
 }
 
 /// cluster-autoscaler goes by a live Node where there is one, which can have further labels and devices.

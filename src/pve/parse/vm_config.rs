@@ -2,13 +2,19 @@
 
 use crate::{
     model::{
-        base::units::{Bytes, parse_disk_size},
+        base::{
+            ids::Digest,
+            units::{Bytes, parse_disk_size},
+        },
         observed::pve::{AttachedIso, DEFAULT_MEMORY, Disk, Nic, PciAddress, PciRequest, PveError, VmConfig},
     },
     pve::values::{Row, main_property, object, property, unreadable},
 };
 
 const DRIVE_PREFIXES: [&str; 6] = ["scsi", "virtio", "sata", "ide", "efidisk", "tpmstate"];
+
+/// The keys that only describe a VM to PVE and its users.
+const BOOKKEEPING: [&str; 7] = ["description", "digest", "lock", "name", "parent", "protection", "tags"];
 
 fn is_numbered(key: &str, prefix: &str) -> bool {
     key.strip_prefix(prefix)
@@ -25,6 +31,7 @@ pub fn vm_config(body: &str) -> Result<VmConfig, PveError> {
     let boot = row.text("boot").unwrap_or_default();
     let boot_order = property(&boot, "order");
     let mut config = VmConfig {
+        digest: digest(&row),
         template: row.flag("template")?,
         memory: memory(&row)?,
         sockets: row.count("sockets")?.unwrap_or(1),
@@ -60,6 +67,12 @@ pub fn vm_config(body: &str) -> Result<VmConfig, PveError> {
         )
     });
     Ok(config)
+}
+
+fn digest(row: &Row) -> Digest {
+    let keys = row.keys().filter(|key| !BOOKKEEPING.contains(key));
+    let lines = keys.map(|key| format!("{key}: {}\n", row.str(key).unwrap_or_default()));
+    Digest::of(&String::from_iter(lines))
 }
 
 fn nic(text: &str) -> Option<Nic> {

@@ -57,7 +57,7 @@ async fn a_talos_and_an_rke2_group_scale_from_zero_only_for_the_pods_that_they_c
     let stack = Stack::start(&lab, "management", &[]).await;
     let _autoscaler = stack.autoscaler(&[]).await;
 
-    // Of 2 GiB, Talos leaves pods 1448Mi and RKE2 1932Mi.
+    // Of 2 GiB, Talos leaves pods 1463Mi and RKE2 1947Mi.
     let misfits = [
         ("intolerant-of-talos", "talos", "rke2", "100Mi"),
         ("intolerant-of-rke2", "rke2", "talos", "100Mi"),

@@ -2,8 +2,8 @@
 
 use super::{Findings, Level};
 use crate::model::{
-    groups::{group::NodeGroup, node_template::drift},
-    observed::annotations::CAPACITY,
+    groups::{advice::to_declare, group::NodeGroup, node_template::drift},
+    observed::annotations::{CAPACITY, DEFAULT_GPU},
     snapshot::Snapshot,
 };
 
@@ -11,6 +11,22 @@ use crate::model::{
 const MOST_SHOWN: usize = 8;
 
 pub fn check(findings: &mut Findings, snapshot: &Snapshot, group: &NodeGroup) {
+    check_devices(findings, group);
+    check_drift(findings, snapshot, group);
+}
+
+fn check_devices(findings: &mut Findings, group: &NodeGroup) {
+    if let Some(devices @ 1..) = group.node_template.as_ref().map(|node| node.unnamed_devices) {
+        let message = "its VMs get PCI devices, and until it has had a Node, no pod that asks for one makes it grow";
+        let fix = format!(
+            "{} For another resource, name it in {CAPACITY}gpu-type too.",
+            to_declare(group, DEFAULT_GPU, &devices.to_string())
+        );
+        findings.add(Level::Warning, "node-template", message, fix);
+    }
+}
+
+fn check_drift(findings: &mut Findings, snapshot: &Snapshot, group: &NodeGroup) {
     let mut differences = drift::differences(&snapshot.world, group);
     if differences.is_empty() {
         return;

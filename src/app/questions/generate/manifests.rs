@@ -10,7 +10,7 @@ use crate::{
         groups::group::NodeGroup,
         observed::node::HOSTNAME,
         observed::{
-            annotations::{CAPACITY, IGNORE_LIMITS, MAX_SIZE, MIN_SIZE, OPTIONS},
+            annotations::{CAPACITY, IGNORE_LIMITS, MAX_SIZE, MIN_SIZE, OPTIONS, RESERVED},
             objects::{CLUSTER_LABEL, DEPLOYMENT_LABEL},
         },
     },
@@ -51,7 +51,9 @@ impl Source {
     /// A copy that is a node group, and places its machines as the source does.
     pub fn unchanged(&self, name: &str) -> Draft {
         let mut deployment = renamed(&self.deployment, name);
-        let is_setting = |key: &str| key.starts_with(CAPACITY) || key.starts_with(OPTIONS) || key == IGNORE_LIMITS;
+        let is_setting = |key: &str| {
+            key.starts_with(CAPACITY) || key.starts_with(OPTIONS) || [IGNORE_LIMITS, RESERVED].contains(&key)
+        };
         deployment["metadata"]["annotations"] =
             filtered(&self.deployment["metadata"]["annotations"], is_setting).into();
         remove(&mut deployment["spec"], &["replicas", "paused", "rolloutAfter"]);

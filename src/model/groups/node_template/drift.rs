@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use super::{
-    NodeTemplate, Samples, Sources, is_extended_resource, labels::is_automatic, own_nodes::OwnNodes, resources::Shape,
-    taints::lasts,
+    NodeTemplate, Samples, Sources, is_extended_resource, labels::is_automatic, memory, own_nodes::OwnNodes,
+    resources::Shape, taints::lasts,
 };
 use crate::model::{
     base::{
@@ -84,6 +84,7 @@ fn template_once_empty(world: &World, group: &NodeGroup) -> Option<NodeTemplate>
         },
         hosts: &group.hosts,
         own_nodes: None,
+        last_node: memory::recall(memory::keeper(&group.deployment, group.role(), world), world),
     };
     sources.template()
 }

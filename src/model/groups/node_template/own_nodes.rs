@@ -39,6 +39,10 @@ impl<'a> OwnNodes<'a> {
         })
     }
 
+    pub fn all(self) -> impl Iterator<Item = &'a Node> {
+        [self.first].into_iter().chain(self.others)
+    }
+
     /// The labels that all of them have. One that holds a Node's own name is that Node's alone.
     pub fn common_labels(&self) -> Labels {
         let mut common = Labels::clone(&self.first.labels);

@@ -7,7 +7,12 @@ use crate::model::{
         problems::{Problem, ProblemCode},
         selection::skip_reason,
     },
-    observed::{annotations::CAPACITY, inventory::OutageCause, objects::MachineDeployment, world::World},
+    observed::{
+        annotations::{CAPACITY, RESERVED},
+        inventory::OutageCause,
+        objects::MachineDeployment,
+        world::World,
+    },
 };
 
 /// A problem for each kind of bootstrap template that a group uses and that we cannot watch.
@@ -44,7 +49,10 @@ pub fn unreadable_bootstrap(world: &World, deployment: &MachineDeployment) -> Op
     let template = world.inventory.bootstrap_template(deployment)?;
     let why = template.meta.unreadable.as_ref()?;
     // Settings may be out of our sight on purpose, as in a Secret. Annotations are then the whole cure.
-    let is_described_by_hand = deployment.annotations.keys().any(|key| key.starts_with(CAPACITY));
+    let is_described_by_hand = deployment
+        .annotations
+        .keys()
+        .any(|key| key.starts_with(CAPACITY) || key == RESERVED);
     if is_described_by_hand {
         return None;
     }

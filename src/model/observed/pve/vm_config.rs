@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 
 use super::PciRequest;
-use crate::model::base::units::Bytes;
+use crate::model::base::{ids::Digest, units::Bytes};
 
 /// What PVE gives a VM whose configuration names no memory, as a clone's does at first.
 pub const DEFAULT_MEMORY: Bytes = Bytes::mib(512);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct VmConfig {
+    /// Of all that a guest could notice. A template that is built anew has another UUID, and so another digest.
+    pub digest: Digest,
     pub template: bool,
     pub memory: Bytes,
     pub sockets: u32,
