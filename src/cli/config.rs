@@ -23,7 +23,7 @@ use crate::{
     model::{
         base::{
             ids::{HostName, ObjectKey},
-            labels::items,
+            labels::{Labels, items, parse_label},
             limit_name::LimitName,
             selector::Selector,
             units::Bytes,
@@ -98,6 +98,7 @@ pub struct HostConfig {
     drain_on_maintenance: One<bool>,
     ignore_limits: Many<LimitName>,
     price_weight: One<f64>,
+    labels: Option<LabelMap>,
 }
 
 impl HostConfig {
@@ -118,7 +119,29 @@ impl HostConfig {
             drain_on_maintenance: self.drain_on_maintenance.0.unwrap_or(base.drain_on_maintenance),
             ignored: [base.ignored.clone(), self.ignore_limits.0].concat(),
             price_weight: self.price_weight.0.unwrap_or(base.price_weight),
+            labels: base
+                .labels
+                .clone()
+                .into_iter()
+                .chain(self.labels.unwrap_or_default().0)
+                .collect(),
         }
+    }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(try_from = "BTreeMap<String, One<String>>")]
+struct LabelMap(Labels);
+
+impl TryFrom<BTreeMap<String, One<String>>> for LabelMap {
+    type Error = String;
+
+    fn try_from(entries: BTreeMap<String, One<String>>) -> Result<Self, String> {
+        let label = |(key, One(value)): (String, One<String>)| {
+            let text = format!("{key}={}", value.unwrap_or_default());
+            parse_label(&text).ok_or_else(|| format!("{text:?} is no label; use only letters, digits, - _ and ."))
+        };
+        entries.into_iter().map(label).collect::<Result<_, _>>().map(Self)
     }
 }
 

@@ -36,6 +36,8 @@ pub struct Pve {
     /// PCI mappings, by name.
     pub mappings: BTreeMap<String, Vec<Device>>,
     pub vnets: BTreeMap<String, Vnet>,
+    /// By name: their members, as PVE writes them.
+    pub ha_groups: BTreeMap<&'static str, &'static str>,
     /// Votes beyond the hosts' own.
     pub qdevice: bool,
     /// It names the cluster, and its hosts' certificates follow from it.
@@ -231,6 +233,7 @@ impl Pve {
             guests: [(101, Guest::template("pv1-1")), (9101, Guest::template("pv1-2"))].into(),
             mappings: BTreeMap::new(),
             vnets: BTreeMap::new(),
+            ha_groups: BTreeMap::new(),
             qdevice: false,
             name: "homelab",
             tasks: Vec::new(),

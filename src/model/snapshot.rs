@@ -91,6 +91,7 @@ impl Snapshot {
         // Each group by itself.
         let readiness = Readiness::of_cluster(&world, &machines);
         let cluster_holds = holds::of_cluster(&world, &machines, readiness);
+        let samples = Samples::gather(&world, &machines);
         let context = ClusterContext {
             world: &world,
             owners: &owners,
@@ -100,7 +101,7 @@ impl Snapshot {
             draining,
             admission,
             ledger: &ledger,
-            samples: &Samples::gather(&world, &machines),
+            samples: &samples,
             holds: &cluster_holds,
             staying: &newcomers::staying(&machines, &owners, &world),
         };
@@ -141,7 +142,10 @@ impl Snapshot {
         if policy.divide_budgets {
             share_budgets(&mut groups, world.autoscaler.scans);
         }
-        let poll_targets = poll_targets::of(&groups, &pools, &ledger, &world);
+        let poll_targets = PollTargets {
+            ha_groups: samples.topology.has_ha_groups,
+            ..poll_targets::of(&groups, &pools, &ledger, &world)
+        };
         let mut cluster_problems = [problems::of_cluster(&world, &in_no_group), hidden_bootstrap(&world)].concat();
         cluster_problems.extend(readiness.autoscaler_problem(&world));
         cluster_problems.extend(problems::of_removals(&world, draining));

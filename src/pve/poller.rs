@@ -70,6 +70,7 @@ enum Target {
     Template(TemplateId),
     Devices(HostName),
     Vm(VmLocation),
+    HaGroups,
 }
 
 impl<A: Api + ?Sized> Poller<A> {
@@ -109,7 +110,8 @@ impl<A: Api + ?Sized> Poller<A> {
             let templates = wanted.templates.into_iter().map(Target::Template);
             let devices = wanted.device_hosts.into_iter().map(Target::Devices);
             let vms = wanted.vms.into_iter().map(Target::Vm);
-            for target in hosts.chain(templates).chain(devices).chain(vms) {
+            let ha_groups = wanted.ha_groups.then_some(Target::HaGroups);
+            for target in hosts.chain(templates).chain(devices).chain(vms).chain(ha_groups) {
                 if started.insert(target.clone()) {
                     running.push(self.target_loop(target, targets.clone()));
                 }
@@ -129,6 +131,7 @@ impl<A: Api + ?Sized> Poller<A> {
             Target::Template(id) => self.template_loop(id, &targets).await,
             Target::Devices(host) => self.device_loop(host, &targets).await,
             Target::Vm(vm) => self.vm_loop(vm, &targets).await,
+            Target::HaGroups => self.ha_group_loop(&targets).await,
         }
         target
     }
@@ -262,6 +265,9 @@ impl<A: Api> Poller<A> {
         }
         for vm in &targets.vms {
             self.read_vm_in_turn(vm).await;
+        }
+        if targets.ha_groups {
+            self.read_ha_groups().await;
         }
         self.forget_vms(targets);
     }

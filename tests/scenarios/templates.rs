@@ -66,7 +66,7 @@ async fn a_group_scales_from_zero_with_its_propagated_labels_and_no_capacity_ann
     let inherited = template(&provider, TWO).await;
     assert_eq!(
         [&inherited["capacity"]["cpu"], &inherited["capacity"]["memory"]],
-        ["3", "934Mi"],
+        ["3", "943Mi"],
         "from the PVE template"
     );
 }

@@ -55,6 +55,11 @@ impl Pve {
                 self.rebroadcast(now);
                 self.resources(entry, parameter(query, "type").as_deref())
             }
+            ["cluster", "ha", "groups"] => {
+                self.require("/", "Sys.Audit")?;
+                let row = |(name, members)| json!({"group": name, "type": "group", "nodes": members});
+                self.ha_groups.iter().map(row).collect()
+            }
             ["cluster", "ha", "resources"] => {
                 self.require("/", "Sys.Audit")?;
                 let managed = self.guests.iter().filter(|(_, guest)| guest.ha);

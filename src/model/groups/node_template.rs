@@ -8,14 +8,16 @@ mod problems;
 mod resources;
 mod samples;
 mod taints;
+mod topology;
 
 use self::resources::{Resources, Shape};
 pub use self::{
-    labels::{REGIONS, ZONES, declared as declared_labels},
+    labels::declared as declared_labels,
     own_nodes::OwnNodes,
     problems::{hidden_bootstrap, unreadable_bootstrap},
     resources::is_extended_resource,
     samples::Samples,
+    topology::{REGIONS, ZONES},
 };
 use crate::model::{
     base::{

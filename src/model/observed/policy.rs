@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use crate::model::base::{
     ids::{HostName, ObjectKey},
+    labels::Labels,
     limit_name::LimitName,
     selector::Selector,
     units::Bytes,
@@ -106,6 +107,8 @@ pub struct HostPolicy {
     pub drain_on_maintenance: bool,
     pub ignored: Vec<LimitName>,
     pub price_weight: f64,
+    /// What a Node on this host gets from others, such as its rack.
+    pub labels: Labels,
 }
 
 impl Default for HostPolicy {
@@ -121,6 +124,7 @@ impl Default for HostPolicy {
             drain_on_maintenance: false,
             ignored: Vec::new(),
             price_weight: 1.0,
+            labels: Labels::new(),
         }
     }
 }

@@ -38,6 +38,8 @@ pub struct PveReadings {
     pub snapshots: BTreeMap<(TemplateId, String), Reading<VmConfig>>,
     /// The VMIDs of the HA resources, whatever their state.
     pub ha_resources: Reading<BTreeSet<u32>>,
+    /// The HA groups of each host that has any. They are read only where Nodes are labelled with them.
+    pub ha_groups: Reading<BTreeMap<HostName, BTreeSet<String>>>,
     /// The VMIDs that have a replication job.
     pub replicated: Reading<BTreeSet<u32>>,
     /// By VMID. Only the VMs that may be about to go are read.
@@ -167,6 +169,7 @@ impl PveReadings {
     pub fn has_tried(&self, targets: &PollTargets) -> bool {
         self.resources.was_tried()
             && self.privileges.was_tried()
+            && (!targets.ha_groups || self.ha_groups.was_tried())
             && targets.hosts.iter().all(|host| self.host(host).was_tried())
             && targets
                 .templates
@@ -205,4 +208,5 @@ pub struct PollTargets {
     pub device_hosts: BTreeSet<HostName>,
     /// Those that may be about to go.
     pub vms: BTreeSet<VmLocation>,
+    pub ha_groups: bool,
 }

@@ -583,3 +583,115 @@ fn a_bootstrap_template_is_lacking_only_if_we_have_looked() {
         ],
     );
 }
+
+#[test]
+fn an_empty_hosts_group_gets_the_labels_that_follow_its_host() {
+    const ZONE: &str = "topology.kubernetes.io/zone";
+    /// Adds a Node of another group.
+    fn join_on(world: &mut World, host: &str, zone: &str, ha_group: Option<&str>) -> String {
+        world.add_group(zone, &[host]);
+        world.grow(zone, Joined);
+        let name = format!("{zone}-1");
+        let node = world.node(&name);
+        node.labels = labels(&[(ZONE, zone), ("topology.kubernetes.io/region", "home")]).into();
+        if let Some(group) = ha_group {
+            set(
+                &mut node.labels,
+                &format!("group.topology.proxmox.sinextra.dev/{group}"),
+                "",
+            );
+        }
+        name
+    }
+    fn in_ha_groups(world: &mut World, groups: &[&str]) {
+        let by_host = [("pv1".into(), groups.iter().map(ToString::to_string).collect())];
+        world.pve.ha_groups.record(NOW, Ok(by_host.into()));
+    }
+    fn declare_a_rack(world: &mut World) {
+        let policy = HostPolicy {
+            labels: labels(&[("example.com/rack", "7")]),
+            ..world.policy.defaults.clone()
+        };
+        world.policy.hosts.insert("pv1".into(), policy);
+    }
+    let of_host = |world: &World| {
+        let short = |(key, value): (String, String)| {
+            let is_of_interest = key == ZONE || key.starts_with("group.") || key.starts_with("example.");
+            is_of_interest.then(|| format!("{}={value}", key.rsplit('/').next().unwrap()))
+        };
+        Vec::from_iter(node(world).labels.into_iter().filter_map(short)).join(" ")
+    };
+    check(
+        &World::with_machines(&[]),
+        of_host,
+        &[
+            (
+                "from a Node on that host",
+                |w| drop(join_on(w, "pv1", "attic", None)),
+                "zone=attic",
+            ),
+            (
+                "not if two disagree",
+                |w| {
+                    join_on(w, "pv1", "attic", None);
+                    join_on(w, "pv1", "cellar", None);
+                },
+                "",
+            ),
+            (
+                "not from one that was migrated there",
+                |w| {
+                    join_on(w, "pv2", "attic", None);
+                    w.migrate(1001, "pv1")
+                },
+                "",
+            ),
+            (
+                "not a zone that was set by hand",
+                |w| {
+                    let name = join_on(w, "pv1", "attic", None);
+                    w.node(&name).labels = labels(&[(ZONE, "attic")]).into();
+                },
+                "",
+            ),
+            (
+                "its first HA group, where zones are that",
+                |w| {
+                    join_on(w, "pv2", "west", Some("west"));
+                    in_ha_groups(w, &["fast", "east"])
+                },
+                "east= fast= zone=east",
+            ),
+            (
+                "its name beside its HA groups",
+                |w| {
+                    join_on(w, "pv2", "pv2", Some("west"));
+                    in_ha_groups(w, &["east"])
+                },
+                "east= zone=pv1",
+            ),
+            (
+                "no HA group that no Node is labelled with",
+                |w| in_ha_groups(w, &["east"]),
+                "",
+            ),
+            (
+                "not its name, though --region is set",
+                |w| {
+                    w.policy.region = Some("home".into());
+                    join_on(w, "pv2", "attic", None);
+                },
+                "",
+            ),
+            ("from the configuration", declare_a_rack, "rack=7"),
+            (
+                "which must hold for each of its hosts",
+                |w| {
+                    declare_a_rack(w);
+                    w.add_group("a", &["pv1", "pv2"])
+                },
+                "",
+            ),
+        ],
+    );
+}

@@ -176,3 +176,19 @@ fn pending_pods_are_grouped_by_cause_and_a_pool_is_named_once() {
         ]
     );
 }
+
+#[test]
+fn a_resource_that_only_a_node_would_show_comes_with_its_annotation() {
+    let fix = |has_a_device: bool, requests: Value| {
+        let mut world = World::with_machines(&[]);
+        world
+            .template("pv1")
+            .pci
+            .extend(has_a_device.then(|| PciRequest::Mapped("gpu".into())));
+        ask(&world, &requesting(requests)).groups.remove(0).fix
+    };
+    assert!(fix(true, json!({"nvidia.com/gpu": "1"})).ends_with(&format!("a with {CAPACITY}gpu-count=1.")));
+    assert!(fix(true, json!({"amd.com/gpu": "1"})).ends_with("gpu-type=amd.com/gpu."));
+    assert!(fix(false, json!({"hugepages-2Mi": "1Gi"})).ends_with("hugepages-2Mi=1Gi."));
+    assert_eq!(fix(false, json!({"nvidia.com/gpu": "1"})), "", "its VM has no device");
+}

@@ -19,6 +19,20 @@ use crate::{
 /// PVE looks at these whatever its ACL says. PVE 7 does not look at `/sdn`, so that counts only if the ACL names it.
 const ALWAYS_EVALUATED: [&str; 4] = ["/access", "/nodes", "/storage", "/vms"];
 
+/// `/cluster/ha/groups`, by host. A member may have a priority, as in `pv1:2`.
+pub fn ha_groups(body: &str) -> Result<BTreeMap<HostName, BTreeSet<String>>, PveError> {
+    let mut by_host = BTreeMap::<HostName, BTreeSet<String>>::new();
+    for row in rows(body)? {
+        let row = row?;
+        let group = row.text("group").ok_or_else(|| unreadable("an HA group has no name"))?;
+        for member in row.words("nodes") {
+            let host = member.split_once(':').map_or(&*member, |(host, _)| host);
+            by_host.entry(host.into()).or_default().insert(group.clone());
+        }
+    }
+    Ok(by_host)
+}
+
 /// `/cluster/resources`.
 pub fn resources(body: &str) -> Result<Resources, PveError> {
     let mut resources = Resources::default();

@@ -38,11 +38,13 @@ impl<A: Api + ?Sized> Poller<A> {
 
         join_all(hosts.iter().map(|host| self.poll_host(host, Depth::Everything))).await;
         join_all(templates.iter().map(|id| self.read_template(id))).await;
+        let snapshots = Vec::from_iter(targets.snapshots.iter().filter(|id| !before.snapshots.contains_key(id)));
+        join_all(snapshots.iter().map(|id| self.read_snapshot(id))).await;
         for host in &device_hosts {
             self.read_mappings(host).await;
             self.read_held_devices(host).await;
         }
-        !(hosts.is_empty() && templates.is_empty() && device_hosts.is_empty())
+        !(hosts.is_empty() && templates.is_empty() && snapshots.is_empty() && device_hosts.is_empty())
     }
 
     pub async fn read_votes(&self) {

@@ -46,6 +46,25 @@ impl<A: Api + ?Sized> Poller<A> {
         }
     }
 
+    pub(super) async fn ha_group_loop(&self, targets: &watch::Receiver<PollTargets>) {
+        let mut last_slow_round = None;
+        while targets.borrow().ha_groups {
+            if self.is_slow_round_due(&mut last_slow_round) {
+                self.read_ha_groups().await;
+            }
+            self.pause().await;
+        }
+    }
+
+    /// PVE 9 refuses this once it has turned its groups into rules. The cloud controller manager then sees none either.
+    pub(super) async fn read_ha_groups(&self) {
+        let _lock = self.lock(Addressee::Cluster).await;
+        let began = self.now();
+        let reply = self.client.get(&["cluster", "ha", "groups"], None).await;
+        let result = reply.and_then(|body| parse::ha_groups(&body));
+        self.record("HA groups", began, result, |pve| &mut pve.ha_groups);
+    }
+
     /// Returns whether they changed. Each fault in the files is logged once.
     fn reload_credentials(&self, last_complaint: &mut Option<String>) -> bool {
         match self.client.reload() {

@@ -1,22 +1,15 @@
 //! A node template's labels.
 
-use super::Sources;
+use super::{
+    Sources,
+    topology::{common_to, depends_on_host},
+};
 use crate::model::{
     base::labels::Labels,
     observed::node::HOSTNAME,
     observed::{annotations::GroupSettings, objects::MachineDeployment, world::World},
 };
 
-pub const ZONES: [&str; 3] = [
-    "topology.kubernetes.io/zone",
-    "topology.proxmox.sinextra.dev/zone",
-    "failure-domain.beta.kubernetes.io/zone",
-];
-pub const REGIONS: [&str; 3] = [
-    "topology.kubernetes.io/region",
-    "topology.proxmox.sinextra.dev/region",
-    "failure-domain.beta.kubernetes.io/region",
-];
 const INSTANCE_TYPES: [&str; 2] = ["node.kubernetes.io/instance-type", "beta.kubernetes.io/instance-type"];
 const LONGEST_VALUE: usize = 63;
 
@@ -26,8 +19,11 @@ pub fn of(sources: &Sources<'_>, node_name: &str) -> Labels {
     labels.insert(HOSTNAME.to_owned(), as_label_value(node_name));
     labels.extend(instance_types(sources));
     labels.extend(learned(sources));
-    labels.extend(topology(sources));
+    labels.extend(sources.samples.topology.labels(sources.hosts, sources.world));
     labels.extend(declared(sources.world, sources.deployment, sources.settings));
+    labels.extend(common_to(sources.hosts, |host| {
+        sources.world.policy.host(host).labels.clone()
+    }));
     labels
 }
 
@@ -76,25 +72,6 @@ fn learned(sources: &Sources<'_>) -> Labels {
         labels.retain(|key, _| !depends_on_host(key));
     }
     labels
-}
-
-fn depends_on_host(key: &str) -> bool {
-    let names_an_ha_group = domain(key) == "group.topology.proxmox.sinextra.dev";
-    ZONES.contains(&key) || names_an_ha_group
-}
-
-fn topology(sources: &Sources<'_>) -> Labels {
-    let mut topology = sources.samples.topology.clone();
-    if let Some(region) = &sources.world.policy.region {
-        topology.extend(REGIONS[..2].iter().map(|key| (*key, Some(region.as_str()))));
-        topology.extend(ZONES[..2].iter().map(|key| (*key, None)));
-    }
-    let only_host = match sources.hosts {
-        [only] => Some(&**only),
-        _ => None,
-    };
-    let label = |(key, value): (&str, Option<&str>)| Some((key.to_owned(), value.or(only_host)?.to_owned()));
-    topology.into_iter().filter_map(label).collect()
 }
 
 fn propagated(deployment: &MachineDeployment) -> Labels {

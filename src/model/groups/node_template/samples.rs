@@ -1,41 +1,46 @@
 //! What the cluster's live Nodes teach about every group.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-};
+use std::{collections::HashMap, sync::Arc};
 
-use super::{REGIONS, ZONES, resources::Shape};
+use foldhash::HashSet;
+
+use super::{resources::Shape, topology::Topology};
 use crate::model::{
-    base::ids::HostName,
-    observed::{infrastructure::ProxmoxMachineSpec, node::Node, pve::PveReadings, world::World},
-    resolve::{links::MachineLinks, placement::Placement},
+    base::{ids::HostName, labels::Labels},
+    observed::{
+        infrastructure::{HostChoice, ProxmoxMachine, ProxmoxMachineSpec},
+        node::Node,
+        world::World,
+    },
+    resolve::{guests::host_of, links::MachineLinks, placement::Placement},
 };
 
 #[derive(Default)]
 pub struct Samples<'a> {
     by_shape: HashMap<Shape, &'a Node>,
-    /// The topology labels that the CCM sets. Zones have no value here, as theirs is the host.
-    pub(super) topology: BTreeMap<&'static str, Option<&'a str>>,
+    pub topology: Topology,
 }
 
 impl<'a> Samples<'a> {
     pub fn gather(world: &World, machines: &'a [MachineLinks]) -> Self {
         let mut samples = Self::default();
-        // One Node for each machine spec is enough. Equal specs are one copy.
-        let mut seen = foldhash::HashSet::<*const ProxmoxMachineSpec>::default();
+        // Equal specs are one copy, and so are equal labels. One Node of each kind is enough.
+        let mut specs = HashSet::<*const ProxmoxMachineSpec>::default();
+        let mut placings = HashSet::<(*const Labels, Option<&HostName>)>::default();
         for links in machines {
             let (Some(machine), Some(node)) = (&links.proxmox_machine, &links.node) else {
                 continue;
             };
-            if !node.has_reported() || !seen.insert(Arc::as_ptr(&machine.spec)) {
+            if !node.has_reported() {
                 continue;
             }
-            if !links.machine.control_plane {
+            if !links.machine.control_plane && specs.insert(Arc::as_ptr(&machine.spec)) {
                 let shape = Shape::of(&Placement::resolve(&machine.spec, None, &world.pve));
                 samples.by_shape.entry(shape).or_insert(node);
             }
-            samples.learn_topology(node, &world.pve);
+            if !node.awaits_ccm && placings.insert((Arc::as_ptr(&node.labels), machine.host.as_ref())) {
+                samples.topology.learn(node, birthplace(machine, world), &world.pve);
+            }
         }
         samples
     }
@@ -46,18 +51,15 @@ impl<'a> Samples<'a> {
         shape.memory?;
         self.by_shape.get(&shape).copied()
     }
+}
 
-    fn learn_topology(&mut self, node: &'a Node, pve: &PveReadings) {
-        for key in ZONES {
-            let zone = node.labels.get(key).map(|zone| HostName::from(zone.as_str()));
-            if zone.is_some_and(|zone| pve.cluster_host(&zone).is_some()) {
-                self.topology.insert(key, None);
-            }
-        }
-        for key in REGIONS {
-            if let Some(region) = node.labels.get(key) {
-                self.topology.insert(key, Some(region));
-            }
-        }
-    }
+/// Its host, unless there is a sign that it was made on another.
+fn birthplace<'a>(machine: &'a ProxmoxMachine, world: &'a World) -> Option<&'a HostName> {
+    let host = host_of(machine, &world.pve).filter(|host| Some(*host) == machine.host.as_ref())?;
+    let could_be_made_there = match &machine.spec.hosts {
+        HostChoice::Target(target) => target == host,
+        HostChoice::Allowed(hosts) => hosts.contains(host),
+        HostChoice::Online { .. } | HostChoice::Inherited => true,
+    };
+    could_be_made_there.then_some(host)
 }
