@@ -72,6 +72,10 @@ pub(super) fn answering(reader: Reader) -> Answering {
     Box::new(move |name, question| {
         let (reader, places) = (reader.clone(), places.clone());
         Box::pin(async move {
+            // A command gives the introduction ten seconds, which must not go by behind other people's questions.
+            if name == Introduce::NAME {
+                return reply::<Introduce>(&reader, question).await;
+            }
             let place = places.acquire_owned().await?;
             let runtime = Handle::current();
             let answering = task::spawn_blocking(move || {
@@ -85,7 +89,6 @@ pub(super) fn answering(reader: Reader) -> Answering {
 
 async fn answer(reader: &Reader, name: &str, question: Value) -> anyhow::Result<String> {
     match name {
-        Introduce::NAME => reply::<Introduce>(reader, question).await,
         _ if !reader.cache.is_ready() => bail!("the provider is still starting"),
         doctor::Examine::NAME => reply::<doctor::Examine>(reader, question).await,
         drain::Evacuate::NAME => reply::<drain::Evacuate>(reader, question).await,

@@ -12,7 +12,6 @@ use super::{
     output::{self, Voice, exit_code, note},
     plan::describe,
     progress::{self, Ending, Standing},
-    sources::ask_all,
 };
 use crate::{
     app::questions::drain::{Evacuate, FollowDrain, JudgeReboot},
@@ -113,7 +112,9 @@ pub async fn run(args: AskArgs, drain: DrainArgs) -> anyhow::Result<ExitCode> {
     let began = Instant::now();
     let look = async || standing(&mut audience, began.elapsed(), drain.accept_downtime).await;
     let ending = progress::follow(drain.progress.timeout, voice, look).await?;
-    let standings = ask_all(&mut audience.sources, || FollowDrain { host: host.clone() }).await?;
+    let standings = audience
+        .ask_all_patiently(|| FollowDrain { host: host.clone() })
+        .await?;
     ensure!(
         standings.iter().all(|standing| standing.is_draining),
         "{host} is no longer draining, so its other workers stay"
@@ -153,8 +154,10 @@ async fn rehearse(audience: &mut Audience) -> anyhow::Result<(Evacuation, Reboot
 }
 
 async fn judge(audience: &mut Audience) -> anyhow::Result<Reboot> {
-    let host = &audience.host;
-    let answers = ask_all(&mut audience.sources, || JudgeReboot { host: host.clone() }).await?;
+    let host = audience.host.clone();
+    let answers = audience
+        .ask_all_patiently(|| JudgeReboot { host: host.clone() })
+        .await?;
     Ok(answers.into_iter().fold(Reboot::default(), Reboot::merge))
 }
 

@@ -133,6 +133,17 @@ impl Audience {
         answers
     }
 
+    /// For a question that follows our write, which one refused port-forward must not leave unanswered.
+    pub async fn ask_all_patiently<Q: Question>(&mut self, question: impl Fn() -> Q) -> anyhow::Result<Vec<Q::Answer>> {
+        let deadline = Instant::now() + WATCH_PATIENCE;
+        loop {
+            match self.ask_all_again(&question).await {
+                Err(_) if Instant::now() < deadline => time::sleep(LOOK_INTERVAL).await,
+                answers => return answers,
+            }
+        }
+    }
+
     pub fn has(&self, state: HostState) -> bool {
         self.sights.iter().any(|sight| sight.declared == state)
     }
@@ -173,7 +184,7 @@ impl Audience {
 
     /// It has succeeded only once each source shows the state.
     pub async fn tell(&mut self, state: HostState, voice: Voice) -> anyhow::Result<()> {
-        let host = &self.host;
+        let host = &self.host.clone();
         let api = &self.asking.surroundings().await?.api;
         let mut done = Vec::new();
         for (index, (namespace, clusters)) in self.watchers.iter().enumerate() {
@@ -190,7 +201,7 @@ impl Audience {
 
         let deadline = Instant::now() + WATCH_PATIENCE;
         loop {
-            let sights = ask_all(&mut self.sources, || LookAtHost { host: host.clone() }).await?;
+            let sights = self.ask_all_patiently(|| LookAtHost { host: host.clone() }).await?;
             let behind = Vec::from_iter(
                 sights
                     .iter()
