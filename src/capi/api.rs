@@ -411,6 +411,11 @@ impl Api {
         self.patch(Kind::Machine, &machine.meta, patch).await.map(drop)
     }
 
+    pub async fn set_provider_id(&self, node: &Node, id: &str) -> Result<(), ApiError> {
+        let patch = json!({"spec": {"providerID": id}});
+        self.patch_if_unchanged(Kind::Node, &node.meta, patch).await.map(drop)
+    }
+
     /// Sets our `kept` and cluster-autoscaler's `scale-down-disabled`. `None` takes off what is ours of the two.
     pub async fn keep(&self, node: &Node, why: Option<&str>) -> Result<(), ApiError> {
         let mut annotations = json!({KEPT: why});

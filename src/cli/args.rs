@@ -403,6 +403,9 @@ pub struct ServerArgs {
     /// Decide, log and count, but write nothing
     #[arg(long, switch = "true", env = "PVE_AUTOSCALER_DRY_RUN")]
     pub dry_run: Option<bool>,
+    /// Fill in the empty providerID of a worker's Node [default: true]
+    #[arg(long, switch = "true", env = "PVE_AUTOSCALER_SET_PROVIDER_ID")]
+    pub set_provider_id: Option<bool>,
     /// RUST_LOG sets the levels [default: text]
     #[arg(long, value_enum, value_name = "FORMAT", env = "PVE_AUTOSCALER_LOG_FORMAT")]
     pub log_format: Option<LogFormat>,

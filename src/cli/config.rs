@@ -59,6 +59,7 @@ pub struct Config {
     pub http_listen: One<SocketAddr>,
     pub public_status: One<bool>,
     pub dry_run: One<bool>,
+    pub set_provider_id: One<bool>,
     pub log_format: One<LogFormat>,
     pub spare_addresses: One<u32>,
     pub divide_budgets: One<bool>,

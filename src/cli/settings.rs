@@ -88,10 +88,12 @@ impl Settings {
         let mut file = load(&args)?;
         require_shared_namespace(&args, &file)?;
         let dry_run = server.dry_run.or(file.dry_run.0).unwrap_or(false);
+        let sets_provider_id = server.set_provider_id.or(file.set_provider_id.0).unwrap_or(true);
         let log_format = server.log_format.or(file.log_format.0).unwrap_or_default();
         let server = ServerSettings::merge(server, &mut file)?;
         let mut settings = Self::merge(args, file)?;
         settings.policy.dry_run = dry_run;
+        settings.policy.sets_provider_id = sets_provider_id;
         Ok((settings, server, log_format))
     }
 

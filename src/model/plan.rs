@@ -5,6 +5,7 @@ pub mod claim;
 pub mod decision;
 pub mod evacuation;
 pub mod fitting;
+pub mod identifying;
 pub mod increase;
 pub mod keeping;
 pub mod moves;

@@ -19,6 +19,7 @@ mod fixture;
 mod holds;
 mod host_fixture;
 mod host_states;
+mod identifying;
 mod instances;
 mod keeping;
 mod last_node;

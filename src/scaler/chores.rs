@@ -4,6 +4,7 @@
 //! fails or is cut short is simply planned again, by whichever replica then leads.
 
 mod host_groups;
+mod identifying;
 mod keeping;
 mod notices;
 mod remembering;
@@ -146,6 +147,7 @@ impl Writer {
     async fn do_chore(&self, chore: &Chore, deadline: Deadline) -> Result<(), WriteError> {
         match chore {
             Chore::Keep(keeping) => self.keep(keeping).await?,
+            Chore::Identify(node, id) => self.identify(node, id).await?,
             Chore::Remember(keeper, record) => self.remember_last_node(keeper, record).await?,
             Chore::Tidy(groups) => self.tidy(groups, deadline).await?,
             Chore::WithdrawClaims(claims) => self.withdraw_claims(claims).await?,

@@ -1,6 +1,6 @@
 //! Faults that a person has to mend, each with its fix.
 
-use std::{ptr, time::Duration};
+use std::{ptr, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -22,6 +22,7 @@ use crate::model::{
         host_states::{HOSTS_CONFIG_MAP, HostState},
         inventory::{Kind, RESET_MEMORY},
         neighbours::NeighbourSight,
+        node::Node,
         notes::Duty,
         objects::MachineDeployment,
         world::World,
@@ -29,7 +30,7 @@ use crate::model::{
     resolve::links::{MachineLinks, vmid_in},
 };
 
-/// How long a new Node may wait for the cloud controller manager.
+/// How long a new Node may wait for its providerID, from the cloud controller manager or from us.
 const CCM_PATIENCE: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, Display, IntoStaticStr, VariantArray)]
@@ -154,7 +155,12 @@ pub fn of_group(
     members: &[Member],
     holds: &[Hold],
 ) -> Vec<Problem> {
-    let mut problems = provider_ids(members.iter().map(|member| &**member), world);
+    let is_ours_to_fill_in = |links: &&MachineLinks| {
+        let is_new_and_empty = |node: &Arc<Node>| node.provider_id.is_none() && world.age_of_node(node) <= CCM_PATIENCE;
+        world.policy.sets_provider_id && links.node.as_ref().is_some_and(is_new_and_empty)
+    };
+    let links = members.iter().map(|member| &**member);
+    let mut problems = provider_ids(links.filter(|links| !is_ours_to_fill_in(links)), world);
     problems.extend(holds.iter().filter_map(of_hold));
 
     if let Some(failure) = &deployment.replacements.failure {
@@ -268,6 +274,7 @@ pub fn of_chores(world: &World) -> impl Iterator<Item = Problem> {
         let what = match duty {
             Duty::KeepingNodes | Duty::HostGroups(_) | Duty::Surveying => return None,
             Duty::TouchingMachines => "the Machine of a migrated VM cannot be annotated".to_owned(),
+            Duty::IdentifyingNodes => "a Node's empty providerID cannot be filled in".to_owned(),
             Duty::Remembering => "what a group's Nodes have cannot be noted on it".to_owned(),
             Duty::Tidying => "earlier removals cannot be finished".to_owned(),
             Duty::WithdrawingClaims => "our expired claims cannot be taken off the Lease".to_owned(),
@@ -348,7 +355,8 @@ pub fn provider_id_fault(links: &MachineLinks, world: &World) -> Option<Provider
         return (!ccm_may_still_come).then_some(ProviderIdFault {
             code: ProblemCode::ProviderIdMissing,
             fix: "Install the Proxmox CCM with config.features.provider: capmox, or give the kubelet \
-                  --provider-id=proxmox://<SMBIOS UUID>.",
+                  --provider-id=proxmox://<SMBIOS UUID>. A running provider fills it in for a worker whose kubelet \
+                  waits for no CCM.",
         });
     };
     let expected = links.expected_id()?;

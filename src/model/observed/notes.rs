@@ -31,6 +31,7 @@ pub struct PoolNotes {
 pub enum Duty {
     KeepingNodes,
     TouchingMachines,
+    IdentifyingNodes,
     Remembering,
     Tidying,
     WithdrawingClaims,

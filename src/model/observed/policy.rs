@@ -24,6 +24,8 @@ pub struct Policy {
     pub max_age: Duration,
     pub allow_stale: bool,
     pub dry_run: bool,
+    /// Only a provider does, so a command has this off.
+    pub sets_provider_id: bool,
     pub divide_budgets: bool,
     pub spare_addresses: u32,
     pub unready_limit: UnreadyLimit,
@@ -50,6 +52,7 @@ impl Policy {
             max_age: Duration::from_secs(60),
             allow_stale: false,
             dry_run: false,
+            sets_provider_id: false,
             divide_budgets: true,
             spare_addresses: 0,
             unready_limit: UnreadyLimit::default(),

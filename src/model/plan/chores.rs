@@ -6,6 +6,7 @@ use foldhash::HashSet;
 
 use super::{
     decision::Action,
+    identifying,
     keeping::{self, Keeping},
     moves,
     notices::{self, Edit},
@@ -23,6 +24,7 @@ use crate::model::{
     observed::{
         last_node::LastNode,
         moves::SurveyTarget,
+        node::Node,
         notes::{Duty, Outdated},
         objects::MachineDeployment,
     },
@@ -39,6 +41,8 @@ const SURVEY_RETRY: Duration = Duration::from_secs(5);
 #[derive(Clone, Debug)]
 pub enum Chore {
     Keep(Keeping),
+    /// Give the Node this providerID.
+    Identify(Arc<Node>, String),
     Remember(Arc<MachineDeployment>, Box<LastNode>),
     Tidy(Vec<GroupId>),
     WithdrawClaims(Vec<ClaimId>),
@@ -72,6 +76,9 @@ pub fn chores(snapshot: &Snapshot) -> BTreeMap<Duty, Vec<Chore>> {
             Keeping::Annotate(..) => add(Duty::KeepingNodes, Chore::Keep(keeping)),
             Keeping::Touch(..) => add(Duty::TouchingMachines, Chore::Keep(keeping)),
         }
+    }
+    for (node, id) in identifying::plan(snapshot) {
+        add(Duty::IdentifyingNodes, Chore::Identify(node, id));
     }
     for (keeper, record) in remembering::plan(snapshot) {
         add(Duty::Remembering, Chore::Remember(keeper, Box::new(record)));
@@ -200,6 +207,7 @@ impl fmt::Display for Chore {
         match self {
             Self::Keep(Keeping::Annotate(node, _)) => write!(f, "annotate Node {}", node.meta.name()),
             Self::Keep(Keeping::Touch(machine, _)) => write!(f, "annotate Machine {}", machine.meta.name()),
+            Self::Identify(node, _) => write!(f, "set the providerID of Node {}", node.meta.name()),
             Self::Remember(keeper, _) => write!(f, "note on {} what its Nodes have", keeper.meta.name()),
             Self::Tidy(groups) => write!(
                 f,

@@ -145,7 +145,7 @@ pub fn vmid_in(provider_id: &str) -> Option<u32> {
 }
 
 /// Firmware disagrees on the byte order of a UUID's first half, so the second half decides.
-fn same_uuid(a: &str, b: &str) -> bool {
+pub fn same_uuid(a: &str, b: &str) -> bool {
     a.get(19..)
         .zip(b.get(19..))
         .is_some_and(|(a, b)| a.eq_ignore_ascii_case(b))
