@@ -8,10 +8,12 @@ use futures::future::try_join_all;
 use crate::{
     capi::{Api, Need},
     model::{
+        base::ids::HostName,
         groups::member::Member,
         observed::{pve::VmLocation, world::World},
         plan::moves,
         snapshot::Snapshot,
+        views::own_nodes,
     },
     pve::{self, Poller},
     scaler::{self, Cache},
@@ -95,6 +97,13 @@ impl Inquiry<'_> {
             .await;
         let nodes = members.iter().copied().filter_map(moves::survey_target);
         scaler::survey(&self.reader.api, &self.reader.cache, nodes.collect()).await;
+    }
+
+    /// Reads the UUIDs that may tell which guests the Nodes without a Machine are. With no host, on any.
+    pub async fn find_own_nodes(&self, world: &World, host: Option<&HostName>) {
+        let vms = own_nodes::worth_reading(world).into_iter();
+        self.read_vms(vms.filter(|vm| host.is_none_or(|host| vm.host == *host)))
+            .await;
     }
 
     /// For what would keep them from being destroyed.

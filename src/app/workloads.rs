@@ -65,8 +65,16 @@ impl Reader {
             };
             workers.iter().any(is_its_node)
         };
+        // An attached cluster holds its own objects.
+        let is_attached = self
+            .cache
+            .world()
+            .inventory
+            .clusters
+            .get(cluster)
+            .is_some_and(|found| found.is_attached());
         if let Ok(nodes) = self.api.list(Kind::Node, None).await
-            && nodes.iter().any(is_one_of_them)
+            && (is_attached || nodes.iter().any(is_one_of_them))
         {
             return Ok((self.api.clone(), nodes));
         }

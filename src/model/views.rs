@@ -5,6 +5,7 @@ pub mod dependence;
 pub mod drain;
 pub mod host;
 pub mod overcommit;
+pub mod own_nodes;
 pub mod pending;
 pub mod planning;
 pub mod pool;

@@ -154,6 +154,7 @@ fn host_row(host: &HostReport) -> Markup {
             @if host.clusters.len() > 1 {
                 p.dim { "By cluster: " (Vec::from_iter(host.clusters.iter().map(ToString::to_string)).join(", ")) }
             }
+            @if let Some(nodes) = host.of_own_nodes() { p.dim { (nodes) } }
             @if let Some(remark) = host.remark() { p.warn { (remark) } }
             @for neighbour in &host.neighbours { p.warn { (neighbour) } }
             @if let Some(error) = &host.error { p.bad { (error) } }

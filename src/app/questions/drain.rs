@@ -139,6 +139,16 @@ async fn with_workloads(reader: &Reader, inquiry: &Inquiry<'_>, host: &HostName)
             by_cluster.entry(&machine.cluster).or_default().push(machine);
         }
     }
+    // The control plane of an attached cluster has no Machines, so only its Nodes say whether the host has part of it.
+    let attached = snapshot
+        .world
+        .inventory
+        .clusters
+        .values()
+        .filter(|cluster| cluster.is_attached());
+    for cluster in attached.filter(|_| snapshot.world.policy.every_cluster) {
+        by_cluster.entry(&cluster.meta.key).or_default();
+    }
     let looks = by_cluster
         .iter()
         .map(|(cluster, machines)| reader.look_into(cluster, machines));
@@ -155,5 +165,7 @@ async fn with_workloads(reader: &Reader, inquiry: &Inquiry<'_>, host: &HostName)
             )),
         }
     }
+    inquiry.find_own_nodes(&world, Some(host)).await;
+    world.pve = inquiry.pve.readings();
     (world, warnings)
 }

@@ -19,6 +19,7 @@ impl Question for Status {
 
     async fn answer(self, reader: &Reader) -> anyhow::Result<Report> {
         let inquiry = reader.inquire();
+        inquiry.find_own_nodes(&inquiry.world(), None).await;
         let (snapshot, pending) = join(inquiry.of_every_host(|_| {}), why::pending_in_brief(reader)).await;
         let report = match &reader.journal {
             Some(journal) => Report::of_provider(&snapshot, journal.recent(), Timestamp::now()),

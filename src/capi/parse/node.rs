@@ -21,6 +21,7 @@ impl Parser {
             meta: ObjectMeta::default(),
             provider_id: node.name("spec.providerID"),
             system_uuid: node.str("status.nodeInfo.systemUUID").map(str::to_ascii_lowercase),
+            kubelet_version: node.name("status.nodeInfo.kubeletVersion"),
             ready: readiness == Some("True"),
             was_ready: readiness == Some("True"),
             readiness_has_changed: readiness_has_changed(node),

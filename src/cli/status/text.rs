@@ -277,6 +277,7 @@ fn host_bars(hosts: &[HostReport], style: Style) -> Vec<String> {
         });
         let parts: Vec<_> = memory
             .into_iter()
+            .chain(host.of_own_nodes().map(|nodes| style.paint(Tone::Dim, &nodes)))
             .chain(host.remark().map(|remark| style.paint(Tone::Warn, &remark)))
             .chain(
                 host.neighbours

@@ -30,6 +30,7 @@ pub struct Node {
     pub meta: ObjectMeta,
     pub provider_id: Option<Arc<str>>,
     pub system_uuid: Option<String>,
+    pub kubelet_version: Option<Arc<str>>,
     pub ready: bool,
     /// We have seen it ready.
     pub was_ready: bool,

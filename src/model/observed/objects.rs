@@ -78,6 +78,17 @@ pub struct Cluster {
     pub fixed_replicas: Vec<String>,
 }
 
+/// The stub that stands for the control plane of a cluster which Cluster API did not make. A released format.
+pub const ATTACHED_CONTROL_PLANE: &str = "AttachedControlPlane";
+
+impl Cluster {
+    pub fn is_attached(&self) -> bool {
+        self.control_plane
+            .as_ref()
+            .is_some_and(|reference| reference.kind == ATTACHED_CONTROL_PLANE)
+    }
+}
+
 /// It can be of any kind.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ControlPlaneRef {

@@ -3,7 +3,7 @@
 use super::host_fixture::*;
 use crate::model::{
     observed::pve::{QDevice, Task, Votes},
-    views::reboot::Reboot,
+    views::{own_nodes, reboot::Reboot},
 };
 
 fn with_three_hosts() -> World {
@@ -135,4 +135,85 @@ fn the_control_planes_quorum_counts_too() {
             ),
         ],
     );
+}
+
+/// A control plane with no Machines: `cp-N` is guest 20N on `pvN`.
+fn with_own_nodes() -> World {
+    let mut world = with_three_hosts();
+    for number in 1..=3 {
+        let name = format!("cp-{number}");
+        let guest = Guest {
+            name: name.clone(),
+            running: true,
+            memory: gib(4),
+            ..Guest::default()
+        };
+        world.add_guest(&format!("pv{number}"), 200 + number, guest);
+        let mut node = Node {
+            ready: true,
+            system_uuid: Some(format!("00000000-0000-4000-8000-{number:012}")),
+            labels: labels(&[("node-role.kubernetes.io/control-plane", "")]).into(),
+            capacity: labels(&[("memory", "3900Mi")]).into(),
+            ..Node::default()
+        };
+        node.meta.key = ObjectKey::cluster_scoped(&name);
+        world.put(Object::Node(node.into()));
+    }
+    world
+}
+
+#[test]
+fn a_node_without_a_machine_is_the_clusters_own_and_has_a_vote() {
+    fn rename_its_vm(world: &mut World) {
+        world.row(201).name = Some("talos".into());
+    }
+    let told = |world: &World| {
+        let stays = Reboot::of(&world.snapshot(), &"pv1".into()).what_stays();
+        assert_eq!(stays.len(), 1, "{stays:?}");
+        (
+            stays[0].contains("Node cp-1 (guest 201): it is cluster default/lab1's own"),
+            verdict(world),
+        )
+    };
+    check(
+        &with_own_nodes(),
+        told,
+        &[
+            ("by its name", |_| {}, (true, "go on")),
+            (
+                "another of the three is down",
+                |w| w.node("cp-2").ready = false,
+                (true, "stop"),
+            ),
+            ("a VM of another name", rename_its_vm, (false, "go on")),
+            (
+                "by its providerID",
+                |w| {
+                    rename_its_vm(w);
+                    w.node("cp-1").provider_id = Some("proxmox://home/201".into())
+                },
+                (true, "go on"),
+            ),
+            (
+                "by its UUID",
+                |w| {
+                    rename_its_vm(w);
+                    w.vm_state(201).uuid = w.node("cp-1").system_uuid.clone()
+                },
+                (true, "go on"),
+            ),
+            (
+                "not a namesake with another UUID",
+                |w| w.vm_state(201).uuid = Some("00000000-0000-4000-8000-000000000099".into()),
+                (false, "go on"),
+            ),
+        ],
+    );
+
+    let mut world = with_own_nodes();
+    assert_eq!(own_nodes::worth_reading(&world), []);
+    rename_its_vm(&mut world);
+    world.row(202).memory = Some(gib(16));
+    let vmids = Vec::from_iter(own_nodes::worth_reading(&world).iter().map(|vm| vm.vmid));
+    assert_eq!(vmids, [201, 203], "the guests of about its size");
 }

@@ -5,6 +5,7 @@ use std::{
     time::Duration,
 };
 
+use super::own_nodes::{self, OwnNode};
 use crate::model::{
     base::{
         ids::{HostName, ObjectKey},
@@ -30,11 +31,11 @@ pub struct Occupancy {
     pub workers: Vec<Worker>,
     /// VMs that were asked for before the host was closed, and may yet arrive.
     pub coming: u32,
-    /// In words, the control planes there, and whatever keeps us from knowing what else runs.
+    /// In words, the control planes and other Nodes there, and whatever keeps us from knowing what else runs.
     others: BTreeSet<String>,
     /// By VMID, the name of each guest that runs there. A stopped guest loses nothing by a reboot.
     running: BTreeMap<u32, String>,
-    /// The VMIDs that belong to Machines.
+    /// The VMIDs that belong to Machines, or to a cluster's own Nodes.
     of_machines: BTreeSet<u32>,
 }
 
@@ -85,12 +86,24 @@ impl Occupancy {
         let running = guests.filter(|(_, guest)| guest.running);
         let vms = here.iter().map(|resident| resident.proxmox_machine);
         let listed = vms.filter(|vm| row_of(vm, &world.pve).is_some());
+        let running = BTreeMap::from_iter(running.map(|(vmid, guest)| (*vmid, guest.name.clone())));
+        let mut of_machines = BTreeSet::from_iter(listed.filter_map(|vm| vm.vmid));
+        let mut others = others(world, host, &here);
+        for OwnNode { cluster, node, vm } in own_nodes::of_all(world) {
+            if let Some(vm) = vm.filter(|vm| running.contains_key(&vm.vmid)) {
+                let (name, vmid) = (node.meta.name(), vm.vmid);
+                others.insert(format!(
+                    "Node {name} (guest {vmid}): it is cluster {cluster}'s own, and has no Machine to replace; drain it with kubectl"
+                ));
+                of_machines.insert(vmid);
+            }
+        }
         Self {
             workers,
             coming: snapshot.ledger.host(host).coming.saturating_sub(unfinished),
-            others: others(world, host, &here),
-            running: running.map(|(vmid, guest)| (*vmid, guest.name.clone())).collect(),
-            of_machines: listed.filter_map(|vm| vm.vmid).collect(),
+            others,
+            running,
+            of_machines,
         }
     }
 

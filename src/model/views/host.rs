@@ -9,6 +9,7 @@ use foldhash::HashMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::own_nodes;
 use crate::model::{
     base::{
         ids::{HostName, ObjectKey},
@@ -19,6 +20,7 @@ use crate::model::{
         pve::{Guest, HostUsage},
         world::World,
     },
+    plan::decision::abridged,
     resolve::{
         pools::Pool,
         residents::{Resident, residents},
@@ -45,6 +47,9 @@ pub struct HostReport {
     /// Of our own cluster.
     pub workers: u32,
     pub clusters: Vec<ClusterShare>,
+    /// The Nodes there that have no Machine.
+    #[serde(default)]
+    pub own_nodes: Vec<String>,
 }
 
 /// What one cluster has on a host.
@@ -115,12 +120,15 @@ pub fn of_all(snapshot: &Snapshot, now: Timestamp) -> Vec<HostReport> {
     let with_a_group = BTreeSet::from_iter(snapshot.groups.iter().flat_map(|group| &group.hosts).chain(planned));
 
     let mut shares = shares(snapshot);
+    let own_nodes = own_nodes::of_all(world);
     let report = |name: &HostName| {
+        let own_nodes = own_nodes.iter().filter(|own| own.is_on(name));
         let clusters = shares.remove(name).unwrap_or_default();
         HostReport {
             has_group: with_a_group.contains(name),
             workers: clusters.get(&world.policy.cluster).map_or(0, |ours| ours.workers),
             clusters: clusters.into_values().collect(),
+            own_nodes: own_nodes.map(|own| own.node.meta.name().to_owned()).collect(),
             ..HostReport::new(snapshot, name, now)
         }
     };
@@ -183,6 +191,11 @@ impl HostReport {
         }
     }
 
+    pub fn of_own_nodes(&self) -> Option<String> {
+        let names = abridged(self.own_nodes.iter().map(String::as_str), ", ");
+        (!names.is_empty()).then(|| format!("this cluster's own: {names}"))
+    }
+
     /// Without what takes a look at every Machine.
     fn new(snapshot: &Snapshot, name: &HostName, now: Timestamp) -> Self {
         let pve = &snapshot.world.pve;
@@ -214,6 +227,7 @@ impl HostReport {
             polled,
             workers: 0,
             clusters: Vec::new(),
+            own_nodes: Vec::new(),
             name: name.clone(),
             neighbours: snapshot.ledger.host(name).neighbours.iter().map(neighbour).collect(),
             up: if polled {

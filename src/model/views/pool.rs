@@ -294,6 +294,7 @@ impl PoolReport {
         let versions = self
             .versions
             .iter()
+            .filter(|(version, _)| *version != NO_VERSION)
             .map(|(version, machines)| format!(", {machines} on {version}"));
         let lost = self.hosts.iter().filter(|host| host.standing.is_lost());
         let lost = lost.map(|host| format!("; {} is {} with {}", host.name, host.standing, host.machines));
@@ -315,10 +316,14 @@ fn has_no_room(groups: &[&NodeGroup]) -> bool {
     !has_its_size && groups.iter().all(|group| group.headroom == 0)
 }
 
-fn version<'a>(group: &'a NodeGroup, member: &Member) -> &'a str {
+/// A Machine that joins from a Secret names no version, and until it has a Node nothing else does.
+const NO_VERSION: &str = "no version";
+
+fn version<'a>(group: &'a NodeGroup, member: &'a Member) -> &'a str {
     let set = group.sets.iter().find(|set| member.machine.meta.is_owned_by(&set.meta));
     set.and_then(|set| set.template_spec.version.as_deref())
-        .unwrap_or("no version")
+        .or_else(|| member.node.as_ref()?.kubelet_version.as_deref())
+        .unwrap_or(NO_VERSION)
 }
 
 impl Upgrade {

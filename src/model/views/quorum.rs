@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::own_nodes::{self, OwnNode};
 use crate::model::{
     base::{
         ids::{HostName, ObjectKey},
@@ -45,7 +46,10 @@ struct Shortfall {
 }
 
 pub fn lost_with(world: &World, host: &HostName) -> Vec<LostQuorum> {
-    let of_clusters = clusters_here(world).filter_map(|cluster| of_control_plane(world, cluster, host));
+    let own_nodes = own_nodes::of_all(world);
+    let of_clusters = clusters_here(world).filter_map(|cluster| {
+        of_control_plane(world, cluster, host).or_else(|| of_own_nodes(&own_nodes, cluster, host))
+    });
     of_pve(world, host).into_iter().chain(of_clusters).collect()
 }
 
@@ -101,11 +105,40 @@ fn of_control_plane(world: &World, cluster: &ObjectKey, host: &HostName) -> Opti
         })
     };
 
-    let shortfall = Shortfall::of(&Vec::from_iter(residents(&world, &machines).filter_map(voter)))?;
+    of_etcd(
+        &Vec::from_iter(residents(&world, &machines).filter_map(voter)),
+        "control-plane Machine",
+        cluster,
+        host,
+    )
+}
+
+/// For a control plane that has no Machines. k3s and RKE2 say which Nodes run etcd. Elsewhere all of its Nodes do.
+fn of_own_nodes(own_nodes: &[OwnNode], cluster: &ObjectKey, host: &HostName) -> Option<LostQuorum> {
+    let voters_by = |role: &str| {
+        let members = own_nodes
+            .iter()
+            .filter(|own| own.cluster == *cluster && own.has_role(role));
+        Vec::from_iter(members.map(|own| Voter {
+            name: own.node.meta.name().to_owned(),
+            votes: 1,
+            is_on_the_host: own.is_on(host),
+            is_up: own.node.ready,
+        }))
+    };
+    let voters = ["etcd", "control-plane", "master"]
+        .into_iter()
+        .map(voters_by)
+        .find(|voters| !voters.is_empty())?;
+    of_etcd(&voters, "control-plane Node", cluster, host)
+}
+
+fn of_etcd(voters: &[Voter], noun: &str, cluster: &ObjectKey, host: &HostName) -> Option<LostQuorum> {
+    let shortfall = Shortfall::of(voters)?;
     let message = format!(
         "without {host}, cluster {cluster} has {} of its {}, which is no quorum, so its API does not answer. {}",
         shortfall.left,
-        counted(shortfall.all, "control-plane Machine"),
+        counted(shortfall.all, noun),
         shortfall.why(host)
     );
     Some(shortfall.into_loss(cluster.to_string(), message))
