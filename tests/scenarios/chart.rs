@@ -102,6 +102,8 @@ async fn the_sidecar_follows_the_kubernetes_version_and_contradictions_stop_the_
     assert!(old.contains("name: provider") && !old.contains("initContainers"));
     assert!(old.contains("    address: unix-abstract:pve-autoscaler\n    grpc_timeout: 20s\n"));
     assert!(old.contains("--grpc-listen=unix-abstract:pve-autoscaler"));
+    let for_1_28 = render(&["--set", "clusterAutoscaler.version=v1.28.7"]).await.out;
+    assert!(for_1_28.contains("--ignore-taint=node.cluster") && !for_1_28.contains("--startup-taint"));
     let on_a_port = render(&["--set", "provider.flags.grpc-listen=127.0.0.1:9000"])
         .await
         .out;
@@ -353,7 +355,20 @@ async fn the_released_chart_upgrades_with_its_old_values() {
         lab.reach(ONE, size).await;
 
         let features = "pools.enabled=true,drain.enabled=true,sharedNamespace=default,allNamespaces=true";
-        helm(&lab, &["upgrade", "lab", CHART, "--reuse-values", "--set", features]).await;
+        let without_a_lease = "replicas=1,clusterAutoscaler.flags.leader-elect=false";
+        for change in [
+            features,
+            without_a_lease,
+            "provider.resources.limits.cpu=null",
+            "dryRun=true",
+        ] {
+            helm(&lab, &["upgrade", "lab", CHART, "--reuse-values", "--set", change]).await;
+        }
+        let pod = &Release::installed(&lab).await.pods[0];
+        assert_eq!(
+            pod["spec"]["initContainers"][0]["resources"]["limits"],
+            json!({"memory": "256Mi"})
+        );
         helm(&lab, &["uninstall", "lab"]).await;
     }
 }

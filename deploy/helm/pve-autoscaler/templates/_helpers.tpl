@@ -105,6 +105,14 @@ Its brake for unready Nodes is off, as the provider has one that can tell a dead
 {{- range $name, $value := .Values.clusterAutoscaler.flags -}}
   {{- if not (kindIs "invalid" $value) }}{{ $_ := set $flags $name $value }}{{ end -}}
 {{- end -}}
+{{- /* Before 1.29 that flag has only its old name. */ -}}
+{{- if and (semverCompare "<1.29.0-0" .Values.clusterAutoscaler.version) (hasKey $flags "startup-taint") -}}
+  {{- $taints := list -}}
+  {{- range $_, $value := pick $flags "ignore-taint" "startup-taint" -}}
+    {{- $taints = concat $taints (ternary $value (list $value) (kindIs "slice" $value)) -}}
+  {{- end -}}
+  {{- $flags = set (omit $flags "startup-taint") "ignore-taint" $taints -}}
+{{- end -}}
 {{- with .Values.clusterAutoscaler.extraBalancingIgnoreLabels -}}
   {{- $labels := get $flags "balancing-ignore-label" | default list -}}
   {{- $_ := set $flags "balancing-ignore-label" (concat (ternary $labels (list $labels) (kindIs "slice" $labels)) .) -}}

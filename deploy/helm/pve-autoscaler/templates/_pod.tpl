@@ -24,13 +24,24 @@ readinessProbe:
 livenessProbe:
   httpGet: {path: /healthz, port: http}
   timeoutSeconds: 5
-resources: {{- toYaml .Values.provider.resources | nindent 2 }}
+resources: {{- include "pve-autoscaler.resources" .Values.provider.resources | nindent 2 }}
 securityContext: {{- toYaml .Values.securityContext | nindent 2 }}
 terminationMessagePolicy: FallbackToLogsOnError
 volumeMounts:
   - {name: config, mountPath: /etc/pve-autoscaler/config, readOnly: true}
   - {name: proxmox, mountPath: /etc/pve-autoscaler/proxmox, readOnly: true}
   {{- include "pve-autoscaler.commonMounts" . }}
+{{- end -}}
+
+{{/* `--reuse-values` hands a null on as it is, and the API server would read a null quantity as 0. */}}
+{{- define "pve-autoscaler.resources" -}}
+{{- $resources := deepCopy (. | default dict) -}}
+{{- range $_, $quantities := pick $resources "requests" "limits" -}}
+  {{- range $name, $quantity := $quantities -}}
+    {{- if kindIs "invalid" $quantity }}{{ $_ := unset $quantities $name }}{{ end -}}
+  {{- end -}}
+{{- end -}}
+{{- toYaml $resources -}}
 {{- end -}}
 
 {{/* The flags again, so that `kubectl exec ... -- pve-autoscaler doctor` needs none. */}}
@@ -68,7 +79,7 @@ livenessProbe:
   httpGet: {path: /health-check, port: ca-http}
   initialDelaySeconds: 10
   timeoutSeconds: 5
-resources: {{- toYaml .Values.clusterAutoscaler.resources | nindent 2 }}
+resources: {{- include "pve-autoscaler.resources" .Values.clusterAutoscaler.resources | nindent 2 }}
 securityContext: {{- toYaml .Values.securityContext | nindent 2 }}
 terminationMessagePolicy: FallbackToLogsOnError
 volumeMounts:

@@ -24,8 +24,10 @@ metadata:
 spec:
   replicas: {{ $.Values.replicas }}
   {{- if and $hasCA (not (include "pve-autoscaler.leaderElection" $)) }}
+  {{- /* The old pod is told to stop before the new one starts. Server-side apply cannot turn a Deployment into Recreate. */}}
   strategy:
-    type: Recreate
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   {{- end }}
   selector:
     matchLabels: {{- $selector | nindent 6 }}
