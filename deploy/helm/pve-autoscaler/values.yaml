@@ -9,8 +9,10 @@ proxmox:
   existingSecret: ""
 
 # management:  install in the management cluster, and reach the Nodes through workloadKubeconfig.
-# selfManaged: install in a cluster that holds its own Cluster API objects.
+# selfManaged: install in a cluster that holds its own Cluster API objects, as an attached one does (docs/attach.md).
 mode: management
+# In mode selfManaged, bring the CRD that `pve-autoscaler attach` needs. Uninstalling leaves it.
+attachCRD: true
 
 # The workload cluster's kubeconfig, for both containers. Mode management only.
 workloadKubeconfig:

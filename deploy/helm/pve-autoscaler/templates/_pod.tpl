@@ -96,16 +96,53 @@ volumeMounts:
   {{- end }}
 {{- end -}}
 
+{{/*
+The terms and tolerations that put a pod on the control plane, whatever the distribution calls it. Where Helm can see the
+Nodes, it also tolerates their own taints, and makes do with any Node outside a pool if none has a role.
+*/}}
+{{- define "pve-autoscaler.controlPlane" -}}
+{{- $roles := list "node-role.kubernetes.io/control-plane" "node-role.kubernetes.io/master" "node-role.kubernetes.io/controlplane" "node.kubernetes.io/microk8s-controlplane" -}}
+{{- $taints := concat (initial $roles) (list "node-role.kubernetes.io/etcd" "CriticalAddonsOnly") -}}
+{{- /* The API server warns of the old names, so they are used only where a Node has them. */ -}}
+{{- $inUse := list (first $roles) -}}
+{{- $nodes := list -}}
+{{- if .Values.rbac.create }}{{ $nodes = (lookup "v1" "Node" "" "").items }}{{ end -}}
+{{- $hasControlPlane := false -}}
+{{- range $node := $nodes -}}
+  {{- range $roles -}}
+    {{- if hasKey ($node.metadata.labels | default dict) . -}}
+      {{- $hasControlPlane = true -}}
+      {{- if not (hasKey $node.metadata.labels (first $roles)) }}{{ $inUse = append $inUse . }}{{ end -}}
+      {{- range ($node.spec).taints -}}
+        {{- /* These say that a Node is unwell or cordoned just now. */ -}}
+        {{- if not (regexMatch "^node\\.(cloudprovider\\.)?kubernetes\\.io/" .key) }}{{ $taints = append $taints .key }}{{ end -}}
+      {{- end -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+
+{{- $terms := list -}}
+{{- range $inUse | uniq -}}
+  {{- $terms = append $terms (dict "matchExpressions" (list (dict "key" . "operator" "Exists"))) -}}
+{{- end -}}
+{{- if and $nodes (not $hasControlPlane) -}}
+  {{- $terms = append $terms (dict "matchExpressions" (list (dict "key" "node.cluster.x-k8s.io/pool" "operator" "DoesNotExist"))) -}}
+{{- end -}}
+
+{{- $tolerations := list -}}
+{{- range $taints | uniq | sortAlpha }}{{ $tolerations = append $tolerations (dict "key" . "operator" "Exists") }}{{ end -}}
+{{- toYaml (dict "terms" $terms "tolerations" $tolerations) -}}
+{{- end -}}
+
 {{/* Takes (list root component). */}}
 {{- define "pve-autoscaler.scheduling" -}}
 {{- $values := (first .).Values -}}
 {{- $affinity := deepCopy $values.affinity -}}
 {{- $tolerations := $values.tolerations -}}
 {{- if and (eq $values.mode "selfManaged") (not $values.nodeSelector) (not $affinity.nodeAffinity) -}}
-  {{- $role := dict "key" "node-role.kubernetes.io/control-plane" "operator" "Exists" -}}
-  {{- $terms := dict "nodeSelectorTerms" (list (dict "matchExpressions" (list $role))) -}}
-  {{- $_ := set $affinity "nodeAffinity" (dict "requiredDuringSchedulingIgnoredDuringExecution" $terms) -}}
-  {{- $tolerations = append $tolerations (merge (dict "effect" "NoSchedule") $role) -}}
+  {{- $home := include "pve-autoscaler.controlPlane" (first .) | fromYaml -}}
+  {{- $_ := set $affinity "nodeAffinity" (dict "requiredDuringSchedulingIgnoredDuringExecution" (dict "nodeSelectorTerms" $home.terms)) -}}
+  {{- $tolerations = concat $tolerations $home.tolerations -}}
 {{- end -}}
 {{- if and (gt (int $values.replicas) 1) (not $affinity.podAntiAffinity) -}}
   {{- $peers := dict "matchLabels" (include "pve-autoscaler.selector" . | fromYaml) -}}
