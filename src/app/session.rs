@@ -5,7 +5,11 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 use tokio::time;
 
-use super::{Reader, Settings, startup, supervisor::Supervisor};
+use super::{
+    Reader, Settings,
+    startup::{self, Absence},
+    supervisor::Supervisor,
+};
 use crate::{
     capi::{self, Api, Connection, Scope},
     model::{
@@ -145,7 +149,7 @@ impl Session {
         if let Ok(result) = time::timeout(COMMAND_PATIENCE, settled).await {
             result?;
         }
-        startup::check(&self.cache.snapshot().world)?;
+        startup::check(&self.cache.snapshot().world, Absence::IsAFault)?;
         self.wait(|snapshot| snapshot.complete).await?;
         read_autoscaler(&self.api, &self.cache, &self.autoscaler_status).await;
         scaler::read_control_plane(&self.api, &self.cache).await;
@@ -174,7 +178,7 @@ impl Session {
             }
             is_decided
         };
-        startup::check(&self.wait(is_decided).await?.world)?;
+        startup::check(&self.wait(is_decided).await?.world, Absence::MayPass)?;
         self.wait(|snapshot| snapshot.complete).await
     }
 

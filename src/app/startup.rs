@@ -27,12 +27,21 @@ pub fn why_unready(inventory: &Inventory) -> String {
     fault(inventory).unwrap_or_else(|| "still reading Kubernetes and PVE".to_owned())
 }
 
+/// What it means that there is no Cluster at all.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Absence {
+    IsAFault,
+    /// The chart is installed before `attach` makes the Cluster, and GitOps applies things in any order.
+    MayPass,
+}
+
 /// Fails with one line that names the cause and the fix.
-pub fn check(World { inventory, policy, .. }: &World) -> anyhow::Result<()> {
+pub fn check(World { inventory, policy, .. }: &World, absence: Absence) -> anyhow::Result<()> {
     if let Some(fault) = fault(inventory) {
         bail!(fault);
     }
-    if !policy.every_cluster && !inventory.clusters.contains_key(&policy.cluster) {
+    let is_awaited = absence == Absence::MayPass && inventory.clusters.is_empty();
+    if !is_awaited && !policy.every_cluster && !inventory.clusters.contains_key(&policy.cluster) {
         let in_its_namespace = inventory
             .clusters
             .keys()

@@ -216,6 +216,13 @@ pub fn of_group(
 pub fn of_cluster(world: &World, others: &[MachineLinks]) -> Vec<Problem> {
     let World { pve, policy, .. } = world;
     let mut problems = provider_ids(others.iter(), world);
+    if !policy.every_cluster && world.inventory.is_usable() && world.inventory.clusters.is_empty() {
+        problems.push(Problem::new(
+            ProblemCode::Unreadable,
+            format!("there is no Cluster {} yet", policy.cluster),
+            "Check --cluster-name and --namespace. For a cluster that Cluster API did not make, run `pve-autoscaler attach`.",
+        ));
+    }
     let proxmox_cluster = world.inventory.proxmox_cluster(&policy.cluster);
     if let Some(error) = proxmox_cluster.and_then(|cluster| cluster.error.as_ref()) {
         problems.push(Problem::new(
