@@ -1,5 +1,6 @@
 //! The one place that wires the adapters to each other, and supervises their tasks.
 
+pub mod attach;
 mod pod_events;
 pub mod questions;
 mod reader;

@@ -1,6 +1,7 @@
 //! Arguments, configuration and commands.
 
 mod args;
+mod attach;
 mod config;
 #[cfg(feature = "lab")]
 mod demo;
@@ -107,6 +108,7 @@ async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
             };
             plan::run(ask, question, output).await?;
         }
+        Command::Attach { attach, source } => attach::run(attach, source).await?,
         Command::Generate {
             from,
             capacity_annotations,

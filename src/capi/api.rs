@@ -7,6 +7,7 @@ mod host_groups;
 mod moves;
 mod pods;
 mod providers;
+mod raw;
 mod shared;
 
 use std::{collections::BTreeMap, sync::Arc};

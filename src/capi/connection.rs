@@ -105,6 +105,14 @@ impl Connection {
         self.files.is_empty()
     }
 
+    /// The URL in the kubeconfig. A pod's own has none.
+    pub fn server(&self) -> Option<String> {
+        let mut configs = self.files.iter().filter_map(|file| Kubeconfig::read_from(file).ok());
+        let mut merged = configs.try_fold(Kubeconfig::default(), Kubeconfig::merge).ok()?;
+        merged.current_context = self.context.clone().or(merged.current_context);
+        current_cluster(&merged)?.server.clone()
+    }
+
     /// Of the context, or else `default`.
     pub fn namespace(&self) -> String {
         self.client.borrow().default_namespace().to_owned()

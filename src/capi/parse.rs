@@ -16,6 +16,7 @@ use std::{cell::OnceCell, sync::Arc};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+pub use self::bootstrap::yaml::documents as yaml_documents;
 use super::{copies, fields::Fields, interner::Interner};
 use crate::model::{
     base::{

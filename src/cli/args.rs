@@ -4,6 +4,7 @@ use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use clap::{Arg, Args, CommandFactory, Parser, Subcommand, ValueEnum};
 
+use super::attach::AttachArgs;
 use super::values::{Percentage, Setting, flag};
 use crate::{
     grpc::Address,
@@ -135,6 +136,16 @@ pub enum Command {
         output: Output,
         #[command(flatten)]
         ask: AskArgs,
+    },
+    /// Print the objects that give a cluster without Cluster API a pool of workers
+    #[command(
+        after_help = "Example:\n  pve-autoscaler attach --template 9000 --addresses 192.0.2.100-192.0.2.139/24 --gateway 192.0.2.1 | kubectl apply -f -"
+    )]
+    Attach {
+        #[command(flatten)]
+        attach: AttachArgs,
+        #[command(flatten)]
+        source: SourceArgs,
     },
     /// Print a node group for each PVE host that has none like the given one
     #[command(after_help = "Example:\n  pve-autoscaler generate --from workers | kubectl apply -f -")]

@@ -9,19 +9,31 @@ use super::{
     sources::{self, Asking},
 };
 use crate::{
-    app::questions::doctor::{Examine, Finding, Findings, Level},
+    app::{
+        attach::audit,
+        questions::doctor::{Examine, Finding, Findings, Level},
+    },
     model::base::units::{count, counted},
 };
 
 pub async fn run(args: AskArgs, wide: bool, format: Output) -> anyhow::Result<ExitCode> {
     let mut asking = Asking::new(args)?;
-    let examined = async { sources::of_cluster(&mut asking).await?.ask(Examine {}).await };
-    let findings = match examined.await {
+    let findings = match examine(&mut asking).await {
         Err(error) if error.is::<Usage>() => return Err(error),
         result => result.unwrap_or_else(|error| Findings::of_setup(&error)),
     };
     output::emit(&findings, format, |style| lines(&findings, wide, style))?;
     Ok(output::exit_code(findings.count(Level::Error) == 0))
+}
+
+async fn examine(asking: &mut Asking) -> anyhow::Result<Findings> {
+    let mut source = sources::of_cluster(asking).await?;
+    let mut findings = source.ask(Examine {}).await?;
+    // With `--server` there need be no kubeconfig.
+    if asking.server.is_none() {
+        audit::check(&mut findings, &asking.surroundings().await?.api, source.cluster()).await;
+    }
+    Ok(findings)
 }
 
 fn lines(findings: &Findings, wide: bool, style: Style) -> Vec<String> {

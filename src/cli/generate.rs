@@ -26,10 +26,7 @@ pub async fn run(args: AskArgs, from: String, capacity_annotations: bool) -> any
     };
     let generated = source.ask(question).await?;
     generated.notes.iter().for_each(|line| output::note(line));
-    for object in &generated.objects {
-        output::print(&format!("---\n{}", serde_saphyr::to_string(object)?))?;
-    }
-    Ok(())
+    output::manifests(&generated.objects)
 }
 
 async fn load(api: &Api, cluster: &ObjectKey, name: &str) -> anyhow::Result<Source> {

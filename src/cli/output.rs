@@ -107,6 +107,14 @@ pub fn note(line: &str) {
     let _ = writeln!(io::stderr(), "{}", plain(line));
 }
 
+/// As one stream of YAML, for `kubectl apply`.
+pub fn manifests(objects: &[serde_json::Value]) -> anyhow::Result<()> {
+    for object in objects {
+        print(&format!("---\n{}", serde_saphyr::to_string(object)?))?;
+    }
+    Ok(())
+}
+
 pub fn emit<T: Serialize>(value: &T, format: Output, table: impl FnOnce(Style) -> Vec<String>) -> anyhow::Result<()> {
     Ok(print(&render(value, format, table)?)?)
 }

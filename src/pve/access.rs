@@ -19,6 +19,13 @@ const DEFAULT_PORT: u16 = 8006;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Endpoint(pub(super) Url);
 
+impl Endpoint {
+    /// Without the API's path, as CAPMOX takes it.
+    pub fn root(&self) -> &str {
+        self.0.as_str().trim_end_matches("/api2/json")
+    }
+}
+
 impl FromStr for Endpoint {
     type Err = &'static str;
 

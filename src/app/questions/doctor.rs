@@ -8,6 +8,7 @@ mod memory;
 mod node_template;
 mod pools;
 mod proxmox;
+mod vmid_ranges;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -56,13 +57,13 @@ impl Findings {
         findings
     }
 
-    fn about(&mut self, subject: &str) -> &mut Self {
+    pub fn about(&mut self, subject: &str) -> &mut Self {
         subject.clone_into(&mut self.subject);
         self.pool = None;
         self
     }
 
-    fn add(&mut self, level: Level, check: &'static str, message: impl Into<String>, fix: impl Into<String>) {
+    pub fn add(&mut self, level: Level, check: &'static str, message: impl Into<String>, fix: impl Into<String>) {
         self.findings.push(Finding {
             subject: self.subject.clone(),
             pool: self.pool.clone(),
@@ -73,7 +74,7 @@ impl Findings {
         });
     }
 
-    fn ok(&mut self, check: &'static str, message: impl Into<String>) {
+    pub fn ok(&mut self, check: &'static str, message: impl Into<String>) {
         self.add(Level::Ok, check, message, "");
     }
 
@@ -113,6 +114,7 @@ async fn examine(reader: &Reader, findings: &mut Findings) -> anyhow::Result<()>
     kubernetes::check_pod_events(findings, &reader.missing_rights(capi::pod_event_needs()).await?);
     hosts::check_sharing(findings, reader, &snapshot).await?;
     hosts::check(findings, &report);
+    vmid_ranges::check(findings.about("capmox"), &snapshot);
     pools::check(findings.about("pools"), &snapshot, &report);
     for group in &snapshot.groups {
         findings.about(group.name());

@@ -13,7 +13,7 @@ mod talos;
 mod templating;
 #[cfg(test)]
 mod tests;
-mod yaml;
+pub mod yaml;
 
 use super::Fields;
 use crate::capi::copies;
