@@ -98,6 +98,8 @@ pub struct Controllers {
     pub ccm: Ccm,
     /// Real Cluster API and CAPMOX are running, so only IPAM and the kubelet stand in.
     pub real_managers: bool,
+    /// So is the real IPAM provider.
+    pub real_ipam: bool,
     /// Like a bootstrap provider other than kubeadm's, which leaves no taint for Cluster API to remove.
     pub no_startup_taint: bool,
     pub deployments_stopped: bool,
@@ -153,7 +155,9 @@ impl Controllers {
             garbage::collect(self, view, &mut writes);
             vm::reconcile(self, view, pve, &mut writes);
         }
-        ipam::reconcile(self, view, &mut writes);
+        if !self.real_ipam {
+            ipam::reconcile(self, view, &mut writes);
+        }
         kubelet::reconcile(self, view, pve, &mut writes);
         writes
     }

@@ -23,7 +23,7 @@ use super::{
     kube::{ADMIN_TOKEN, Embedded, Flavour, Kube, Object, Real, Write, proxy::Proxy},
     manifests::{CLUSTER, DEPLOYMENT_LABEL, GroupSpec},
     neighbours::copy_for,
-    pve::{Endpoint, Pve, TOKEN_ID, TOKEN_SECRET},
+    pve::{Endpoint, GATEWAY, Hypervisor, Pve, TOKEN_ID, TOKEN_SECRET},
     until,
 };
 
@@ -152,7 +152,7 @@ impl Lab {
         let pve = Arc::new(Mutex::new(options.pve));
         let mut endpoints = BTreeMap::new();
         for host in hosts.into_iter().take(3) {
-            let endpoint = Endpoint::start(pve.clone(), &host, authority.issue(&["127.0.0.1", &host])).await;
+            let endpoint = Endpoint::start(pve.clone(), &host, authority.issue(&["127.0.0.1", GATEWAY, &host])).await;
             endpoints.insert(host, endpoint);
         }
         let pve_urls = match &options.outside_pve {
@@ -236,6 +236,12 @@ impl Lab {
     /// Stops the stand-ins for good, so that they take no part in a measurement.
     pub async fn freeze(&mut self) {
         self.tasks.shutdown().await;
+    }
+
+    /// From now on a VM that starts is a real guest, and no stand-in plays its kubelet.
+    pub async fn boot_guests(&mut self, hypervisor: Hypervisor) {
+        self.freeze().await;
+        self.tasks.spawn(hypervisor.run(self.shared.pve.clone()));
     }
 
     pub fn path(&self, name: &str) -> String {

@@ -5,6 +5,7 @@ mod actions;
 mod config;
 mod devices;
 mod network;
+mod qemu;
 mod reads;
 mod server;
 mod storage;
@@ -13,9 +14,11 @@ mod writes;
 use std::{collections::BTreeMap, time::Duration};
 
 pub use actions::CloneOrder;
+use axum::body::Bytes;
 pub use devices::Device;
 use jiff::Timestamp;
 pub use network::{Bridge, BridgeState, Vnet, VnetState};
+pub use qemu::Hypervisor;
 pub use server::{Endpoint, Mode};
 pub use storage::Store;
 
@@ -23,6 +26,9 @@ use super::GIB;
 
 pub const TOKEN_ID: &str = "autoscaler@pve!lab";
 pub const TOKEN_SECRET: &str = "5ec2e7a1-0000-4000-8000-000000000001";
+
+/// Where booted guests reach the lab: their gateway, and PVE.
+pub const GATEWAY: &str = "192.0.2.1";
 
 /// A status code, and the reason that PVE puts in the status line.
 pub type Failure = (u16, String);
@@ -45,6 +51,10 @@ pub struct Pve {
     /// What runs apart from clones: its host, its type and its guest.
     pub tasks: Vec<(&'static str, &'static str, u32)>,
     pub secret: String,
+    /// Further tokens, which have the same secret and the same rights.
+    pub other_tokens: Vec<String>,
+    /// The content of the ISO images that were uploaded, by file name.
+    pub uploads: BTreeMap<String, Bytes>,
     /// What the token may do on `/`.
     pub privileges: Vec<&'static str>,
     /// Guests on which the token has `NoAccess`.
@@ -238,6 +248,8 @@ impl Pve {
             name: "homelab",
             tasks: Vec::new(),
             secret: TOKEN_SECRET.to_owned(),
+            other_tokens: Vec::new(),
+            uploads: BTreeMap::new(),
             privileges: vec!["Sys.Audit", "VM.Audit", "Datastore.Audit", "SDN.Audit", "Mapping.Audit"],
             denied: Vec::new(),
             other_roles: Vec::new(),

@@ -40,6 +40,13 @@ pub struct Real {
 impl Real {
     /// With no CRDs yet.
     pub async fn start(flavour: Flavour) -> Self {
+        // No controller is there to make ServiceAccounts, or to take a new Node's taint off.
+        let flags = ["--disable-admission-plugins=ServiceAccount,TaintNodesByCondition".to_owned()];
+        Self::start_with(flavour, free_port(), &flags).await
+    }
+
+    /// `flags` come last, and so win.
+    pub async fn start_with(flavour: Flavour, port: u16, flags: &[String]) -> Self {
         let dir = tempfile::Builder::new().prefix("lab-kube-").tempdir().unwrap().keep();
         let path = dir.to_str().unwrap();
         let [client, peer] = [(); 2].map(|()| format!("http://127.0.0.1:{}", free_port()));
@@ -62,16 +69,14 @@ impl Real {
             format!("{ADMIN_TOKEN},admin,admin,system:masters\n"),
         )
         .unwrap();
-        let port = free_port();
         let args = format!(
             "--etcd-servers={client} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --secure-port={port} \
              --endpoint-reconciler-type=none --service-cluster-ip-range=10.96.0.0/24 --authorization-mode=RBAC \
              --token-auth-file={path}/tokens.csv --tls-cert-file={path}/tls.crt --tls-private-key-file={path}/tls.key \
              --service-account-issuer=lab --service-account-key-file={path}/tls.crt \
-             --service-account-signing-key-file={path}/tls.key --enable-priority-and-fairness=false \
-             --disable-admission-plugins=ServiceAccount,TaintNodesByCondition"
+             --service-account-signing-key-file={path}/tls.key --enable-priority-and-fairness=false"
         );
-        let args = args.split(' ').map(String::from).collect();
+        let args = args.split(' ').map(String::from).chain(flags.iter().cloned()).collect();
         let mut server = Self {
             url: format!("https://127.0.0.1:{port}"),
             flavour,

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use http::{Request, Response, header};
 use http_body_util::BodyExt;
 use hyper::{body::Incoming, ext::ReasonPhrase, server::conn::http1, service::service_fn};
@@ -105,6 +105,14 @@ fn parameters(body: &[u8]) -> Value {
     })
 }
 
+/// An upload's form has the file last, and an ISO image is none the worse for the boundary that follows it.
+fn uploaded_file(body: &Bytes) -> Option<Bytes> {
+    let find =
+        |from: usize, wanted: &[u8]| Some(from + body[from..].windows(wanted.len()).position(|part| part == wanted)?);
+    let end_of_headers = find(find(0, b"; filename=\"")?, b"\r\n\r\n")?;
+    Some(body.slice(end_of_headers + 4..))
+}
+
 async fn handle(
     shared: &Mutex<Pve>,
     entry: &str,
@@ -152,8 +160,8 @@ async fn handle(
     if !latency.is_zero() {
         tokio::time::sleep(latency).await;
     }
-    let body = body.collect().await;
-    let body = body.map(|body| parameters(&body.to_bytes())).unwrap_or_default();
+    let bytes = body.collect().await.map(|body| body.to_bytes()).unwrap_or_default();
+    let body = parameters(&bytes);
 
     let is_garbled = matches!(canned, Some(Canned::Garbled));
     let reply = Response::builder().header(header::CONTENT_TYPE, "application/json;charset=UTF-8");
@@ -171,14 +179,13 @@ async fn handle(
         Some(Canned::Fail(failure)) => Err(failure),
         None | Some(Canned::Garbled) => {
             let (mut pve, now) = (shared.lock().unwrap(), Timestamp::now());
-            let token = format!("PVEAPIToken={TOKEN_ID}={}", pve.secret);
-            let data = if parts
-                .headers
-                .get(header::AUTHORIZATION)
-                .is_none_or(|given| *given != token)
-            {
+            let given = parts.headers.get(header::AUTHORIZATION);
+            let is_given = |id: &str| given.is_some_and(|given| *given == format!("PVEAPIToken={id}={}", pve.secret));
+            let data = if !is_given(TOKEN_ID) && !pve.other_tokens.iter().any(|id| is_given(id)) {
                 Err((401, "Authentication failed!".to_owned()))
             } else {
+                pve.uploads
+                    .extend(body["filename"].as_str().map(String::from).zip(uploaded_file(&bytes)));
                 pve.act(parts.method.as_str(), &segments, query, &body, now)
                     .unwrap_or_else(|| pve.get(entry, &segments, query, now))
             };
