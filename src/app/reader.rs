@@ -22,6 +22,9 @@ use crate::{
 
 const VMS_AT_ONCE: usize = 16;
 
+/// Each takes a connection of its own. On a slow CPU, fifty handshakes at once would all time out.
+const REVIEWS_AT_ONCE: usize = 8;
+
 /// A host names its templates, and a template its devices.
 const MOST_ROUNDS: usize = 3;
 
@@ -51,9 +54,11 @@ impl Reader {
 
     /// Those of these rights that our identity lacks.
     pub async fn missing_rights(&self, needs: Vec<Need>) -> anyhow::Result<Vec<Need>> {
-        let allowed = try_join_all(needs.iter().map(|need| self.api.is_allowed(need)))
-            .await
-            .context("cannot review our own RBAC")?;
+        let mut allowed = Vec::new();
+        for some in needs.chunks(REVIEWS_AT_ONCE) {
+            let reviews = try_join_all(some.iter().map(|need| self.api.is_allowed(need)));
+            allowed.extend(reviews.await.context("cannot review our own RBAC")?);
+        }
         Ok(needs
             .into_iter()
             .zip(allowed)
