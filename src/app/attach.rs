@@ -125,7 +125,7 @@ impl Draft {
         let world = inquiry.of_every_host(|_| {}).await.world;
         let vm = Vm::new(&self.request.vm, &self.site, self.request.addresses.count(), &world)?;
         let mut notes = vm::rehearse(reader, &self, &vm).await?;
-        notes.extend(commands::remaining(&self, &vm, &world, login));
+        notes.extend(commands::remaining(&self, &vm, &world, login)?);
         Ok(Attachment {
             objects: manifests::all(&self, &vm),
             notes,

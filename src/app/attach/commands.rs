@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeSet, path::PathBuf};
 
+use anyhow::bail;
+
 use super::{
     Draft,
     joining::{Source, TOKEN_FILE, Way},
@@ -22,7 +24,7 @@ pub struct PveLogin {
     pub ca_file: Option<PathBuf>,
 }
 
-pub fn remaining(draft: &Draft, vm: &Vm, world: &World, login: &PveLogin) -> Vec<String> {
+pub fn remaining(draft: &Draft, vm: &Vm, world: &World, login: &PveLogin) -> anyhow::Result<Vec<String>> {
     let mut lines = summary(draft, vm);
     let templates = with_its_copies(&vm.template, &world.pve);
     if draft.site.has_capmox_secret {
@@ -32,6 +34,7 @@ pub fn remaining(draft: &Draft, vm: &Vm, world: &World, login: &PveLogin) -> Vec
         ));
         lines.extend(grants_for(&templates, draft, &world.pve));
     } else {
+        expect_no_isos_beside_disks(draft, &templates, &world.pve)?;
         lines.push(format!(
             "# On a PVE host, make CAPMOX a token that reaches only the guests of the pool {}:",
             draft.request.pve_pool()
@@ -44,7 +47,34 @@ pub fn remaining(draft: &Draft, vm: &Vm, world: &World, login: &PveLogin) -> Vec
     }
     lines.extend(join_secret(draft));
     lines.push("# Then `pve-autoscaler doctor` checks it all.".to_owned());
-    lines
+    Ok(lines)
+}
+
+/// CAPMOX uploads to any store for ISO images that it can see, and it must see the store of its disks. The right to
+/// delete that image again would also let it delete every other guest's disks there.
+fn expect_no_isos_beside_disks(draft: &Draft, templates: &[TemplateId], pve: &PveReadings) -> anyhow::Result<()> {
+    for id in templates {
+        let disks = pve
+            .templates
+            .get(id)
+            .and_then(|reading| reading.get())
+            .into_iter()
+            .flat_map(|config| &config.disks);
+        let takes_isos = |name: &&String| {
+            pve.listed_stores(&id.host)
+                .iter()
+                .any(|store| store.name == **name && store.holds_isos)
+        };
+        if let Some(store) = disks.map(|disk| &disk.store).find(takes_isos) {
+            bail!(
+                "store {store} has the disks of template {} and takes ISO images too, so CAPMOX's token cannot be confined; \
+                 take the content type iso off it, move the disks to another store, or put a token of your own in Secret {}",
+                id.vmid,
+                draft.request.secret("capmox")
+            );
+        }
+    }
+    Ok(())
 }
 
 fn summary(

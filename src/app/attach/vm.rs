@@ -71,6 +71,12 @@ impl Vm {
     pub fn new(wishes: &Wishes, site: &Site, addresses: u32, world: &World) -> anyhow::Result<Self> {
         let (template, config) = template(wishes.template, world)?;
         let vmid = template.vmid;
+        if let Some(key) = config.rival_cloud_init_drive() {
+            bail!(
+                "{key} of template {vmid} is PVE's cloud-init drive, which a worker may read in place of CAPMOX's and then \
+                 never join; use a copy of the template without it, as `qm set VMID --delete {key}` leaves it"
+            );
+        }
         let memory = wishes.memory.unwrap_or(config.memory);
         ensure!(
             memory >= LEAST_MEMORY,

@@ -7,13 +7,11 @@ use crate::model::{
     capacity::check::Check,
     observed::{
         infrastructure::BootVolume,
-        pve::{AttachedIso, Disk, GRANT_AUDITOR, PveReadings, Reading, VmConfig},
+        pve::{AttachedIso, CLOUD_INIT_DRIVE, Disk, GRANT_AUDITOR, PveReadings, Reading, VmConfig},
     },
     resolve::placement::Placement,
 };
 
-/// CAPMOX puts its cloud-init image in this drive, in place of whatever was there.
-const CLOUD_INIT_DRIVE: &str = "ide0";
 const EJECT: &str = "Take the image out of the template's drive with `qm set VMID --DRIVE none,media=cdrom`.";
 
 pub fn settings(context: &Context<'_>) -> Vec<Check> {
@@ -24,6 +22,16 @@ pub fn settings(context: &Context<'_>) -> Vec<Check> {
     let mut checks = fatal_settings(id.vmid, config, placement);
     checks.extend(resize(id.vmid, config, placement));
     checks.extend(displaced_disk(id.vmid, config));
+    // Which drive Linux finds last depends on the guest, so this need not fail.
+    checks.extend(config.rival_cloud_init_drive().map(|key| {
+        Check::warn(
+            format!(
+                "{key} of template {} is PVE's cloud-init drive, which a clone may read in place of CAPMOX's",
+                id.vmid
+            ),
+            "If its workers never join, remove that drive with `qm set VMID --delete DRIVE`.",
+        )
+    }));
     let isos = config.isos.iter().filter(|iso| iso.key != CLOUD_INIT_DRIVE);
     checks.extend(isos.filter_map(|iso| image(id, iso, &context.world.pve)));
     checks

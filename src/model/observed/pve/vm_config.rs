@@ -38,7 +38,18 @@ pub struct VmConfig {
     pub has_keyed_memory: bool,
 }
 
+/// CAPMOX puts its cloud-init image in this drive, in place of whatever was there.
+pub const CLOUD_INIT_DRIVE: &str = "ide0";
+
 impl VmConfig {
+    /// PVE's own cloud-init drive, if a clone would have it beside CAPMOX's. Of two, cloud-init reads only the last.
+    pub fn rival_cloud_init_drive(&self) -> Option<&str> {
+        let rival = self
+            .disks
+            .iter()
+            .find(|disk| disk.is_cloud_init && disk.key != CLOUD_INIT_DRIVE)?;
+        Some(&rival.key)
+    }
     pub fn needs_mapped_device(&self) -> bool {
         self.pci.iter().any(|request| request.mapping().is_some())
     }
