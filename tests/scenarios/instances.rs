@@ -48,13 +48,33 @@ async fn a_joined_machine_is_reported_under_its_nodes_exact_provider_id_whatever
 
 #[tokio::test]
 async fn a_node_with_no_provider_id_is_left_out_but_keeps_its_group_and_can_be_removed() {
-    let (lab, provider) = start_with(|options| options.controllers.ccm = Ccm::Absent).await;
+    let lab = lab_with(|options| options.controllers.ccm = Ccm::Absent).await;
+    let provider = serve(&lab, &["--set-provider-id=false"]).await;
     let nodes = populate(&lab, &provider, ONE, 2).await;
     assert_eq!(provider.instances(ONE).await, []);
     assert_eq!(provider.group_for(real(&nodes[1])).await, id(ONE));
     expect_problem(&provider, "provider-id-missing").await;
     provider.delete(ONE, real(&nodes[1])).await.unwrap();
     assert_eq!(lab.reach(ONE, 1).await[0].name(), nodes[0].name());
+}
+
+#[tokio::test]
+async fn an_empty_provider_id_is_filled_in_for_a_worker_and_for_no_other_node() {
+    let (lab, provider) = start_with(|options| options.controllers.ccm = Ccm::Absent).await;
+    provider.increase(ONE, 1).await.unwrap();
+    let machine = eventually("Cluster API has matched the Node", async || {
+        provider.refresh().await.unwrap();
+        lab.machines(ONE)
+            .await
+            .pop()
+            .filter(|machine| machine["status"]["nodeRef"].is_object())
+    })
+    .await;
+    assert_eq!(
+        lab.nodes(ONE).await[0]["spec"]["providerID"],
+        machine["spec"]["providerID"]
+    );
+    assert_eq!(lab.proxy.count("PATCH /api/v1/nodes/lab1-control-plane"), 0);
 }
 
 #[tokio::test]

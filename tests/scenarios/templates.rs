@@ -22,7 +22,7 @@ struct Any {
     eleventh: Vec<Vec<u8>>,
 }
 
-async fn template(provider: &Provider, group: &str) -> Value {
+pub async fn template(provider: &Provider, group: &str) -> Value {
     let reply = provider.template(group).await.unwrap();
     assert_eq!(reply.node_info, reply.node_bytes, "both wire forms");
     let open = |fields: &[Vec<u8>]| Any::decode(&*fields.concat()).unwrap();
@@ -372,4 +372,52 @@ async fn options_start_from_the_callers_defaults_and_carry_each_time_in_both_for
         );
     }
     expect_problem(&provider, "options-reset-startup-time").await;
+}
+
+#[tokio::test]
+async fn what_the_last_node_had_outlasts_it_and_a_restart_until_the_pve_template_changes() {
+    let (lab, provider, nodes) = start_with_workers(1).await;
+    let with_a_crash_kernel = json!({"capacity": {"memory": "1653Mi"}, "allocatable": {"memory": "1553Mi"}});
+    lab.kube
+        .write(Write::status("nodes", nodes[0].name(), with_a_crash_kernel))
+        .await;
+    until("it is noted", async || {
+        provider.refresh().await.unwrap();
+        let group = lab.kube.get(DEPLOYMENTS, ONE).await.unwrap();
+        group["metadata"]["annotations"]["pve-autoscaler/last-node"]
+            .text_or_empty()
+            .contains("1553Mi")
+    })
+    .await;
+    drop(provider);
+    set_replicas(&lab, ONE, 0).await;
+    lab.reach(ONE, 0).await;
+
+    lab.pve().guest(101).set("description", "only a remark");
+    let provider = serve(&lab, &[]).await;
+    assert_eq!(template(&provider, ONE).await["allocatable"]["memory"], "1553Mi");
+    lab.pve().guest(101).set("vmgenid", "built anew");
+    until("it is forgotten", async || {
+        template(&provider, ONE).await["allocatable"]["memory"] == "1847Mi"
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn an_empty_hosts_zone_comes_from_pves_ha_groups_or_from_the_configuration() {
+    let lab = lab_with(|options| options.pve.ha_groups = [("east", "pv1-1"), ("west", "pv1-2:2")].into()).await;
+    let labels = json!({
+        "topology.kubernetes.io/region": "homelab",
+        "topology.kubernetes.io/zone": "east",
+        "group.topology.proxmox.sinextra.dev/east": "",
+    });
+    lab.kube
+        .patch("nodes", "lab1-control-plane", json!({"metadata": {"labels": labels}}))
+        .await;
+    let provider = serve_configured(&lab, "hosts: {pv1-2: {labels: {example.com/rack: 7}}}").await;
+    let labels = &template(&provider, TWO).await["labels"];
+    assert_eq!(
+        [&labels["topology.kubernetes.io/zone"], &labels["example.com/rack"]],
+        ["west", "7"]
+    );
 }
