@@ -7,6 +7,8 @@
 
 mod acceptance;
 mod asking;
+mod attach;
+mod by_hand;
 mod chart;
 mod chores;
 mod commands;

@@ -12,7 +12,7 @@ mod pools;
 mod restores;
 mod spread;
 mod stand_ins;
-mod webhooks;
+pub mod webhooks;
 
 use self::managers::Managers;
 use crate::{support::*, upstream::Stack};
@@ -47,7 +47,7 @@ pub async fn expect_control_plane(lab: &Lab) {
     .await;
 }
 
-async fn kubectl(lab: &Lab, args: &[&str]) -> String {
+pub async fn kubectl(lab: &Lab, args: &[&str]) -> String {
     let (kubeconfig, cache) = (lab.path("admin-kubeconfig"), lab.path("kubectl-cache"));
     tool(
         "kubectl",

@@ -38,7 +38,12 @@ impl<'a> Stack<'a> {
 
     /// The provider has the rights that the chart gives it, and no proxy.
     pub async fn under_its_role(lab: &'a Lab, values: &str, flags: &[&str]) -> Self {
-        let (scheduler, release) = (lab.start_scheduler(), Release::install(lab, values).await);
+        Self::of(lab, Release::install(lab, values).await, flags).await
+    }
+
+    /// The same for a release that is installed already.
+    pub async fn of(lab: &'a Lab, release: Release<'a>, flags: &[&str]) -> Self {
+        let scheduler = lab.start_scheduler();
         let provider = Provider::start(lab, release.provider().await.args(flags)).await;
         Self {
             lab,
@@ -169,7 +174,7 @@ async fn mismatched_and_empty_provider_ids_lose_no_busy_node_and_idle_ones_scale
         for busy in &nodes[..2] {
             lab.add_pod(busy.name(), 1800, Some(busy.name())).await;
         }
-        let stack = Stack::start(&lab, "management", &[]).await;
+        let stack = Stack::start(&lab, "management", &["--set-provider-id=false"]).await;
         let autoscaler = stack.autoscaler(&["--max-node-provision-time=5s"]).await;
         lab.reach(ONE, 2).await;
         // Each scan is at least a second, so this is well past the provision timeout.

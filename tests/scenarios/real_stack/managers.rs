@@ -21,11 +21,11 @@ use super::{
 use crate::support::*;
 
 /// CAPMOX has no flag for its webhook port, so only one test can run it at a time.
-const CAPMOX_PORT: u16 = 9443;
-static CAPMOX_PORT_IN_USE: Mutex<()> = Mutex::const_new(());
+pub const CAPMOX_PORT: u16 = 9443;
+pub static CAPMOX_PORT_IN_USE: Mutex<()> = Mutex::const_new(());
 
 /// CAPMOX has no flag for its certificate either, and looks here under `TMPDIR`.
-const CERTIFICATES: &str = "k8s-webhook-server/serving-certs";
+pub const CERTIFICATES: &str = "k8s-webhook-server/serving-certs";
 
 /// Keeps the controllers running.
 pub struct Managers {
@@ -45,7 +45,15 @@ impl Managers {
     pub async fn start_on(reader: Option<PveAccess>, writer: Option<&PveAccess>) -> (Lab, Self) {
         let port = CAPMOX_PORT_IN_USE.lock().await;
         let server = Real::start(Flavour::Current).await;
-        server.install(all_definitions()).await;
+        let ip_pools = ["inclusterippools", "globalinclusterippools"];
+        server
+            .install(definitions(&[
+                source_tree("CAPI_CRDS").join("controlplane/kubeadm/config/crd/bases")
+            ]))
+            .await;
+        server
+            .install(ip_pools.map(|plural| Real::definition(Flavour::Current, plural)).into())
+            .await;
         let lab = lab_with(|options| {
             options.server = Some(server);
             options.controllers.real_managers = true;
@@ -81,25 +89,24 @@ impl Managers {
 }
 
 /// The variable names a project's `config/crd/bases`, which Cluster API has kept under `core` since 1.14.
-fn source_tree(variable: &str) -> PathBuf {
+pub fn source_tree(variable: &str) -> PathBuf {
     let crds = supplied(variable);
     let root = crds.ancestors().find(|folder| folder.join("go.mod").exists());
     root.unwrap().to_owned()
 }
 
-fn all_definitions() -> Vec<Value> {
+/// Those of Cluster API, its bootstrap provider and CAPMOX, and those in `more` folders.
+pub fn definitions(more: &[PathBuf]) -> Vec<Value> {
     let folders = [
         supplied("CAPI_CRDS"),
         supplied("CAPMOX_CRDS"),
         source_tree("CAPI_CRDS").join("bootstrap/kubeadm/config/crd/bases"),
-        source_tree("CAPI_CRDS").join("controlplane/kubeadm/config/crd/bases"),
     ];
-    let files = folders.iter().flat_map(|folder| fs::read_dir(folder).unwrap());
-    let ip_pools = ["inclusterippools", "globalinclusterippools"];
-    files
-        .map(|file| definition(&file.unwrap().path()))
-        .chain(ip_pools.map(|plural| Real::definition(Flavour::Current, plural)))
-        .collect()
+    let files = folders
+        .iter()
+        .chain(more)
+        .flat_map(|folder| fs::read_dir(folder).unwrap());
+    files.map(|file| definition(&file.unwrap().path())).collect()
 }
 
 /// The storage version alone, since no conversion webhook runs, with the contract label that kustomize would add.
