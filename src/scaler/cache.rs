@@ -252,11 +252,14 @@ impl Cache {
     pub async fn keep_publishing(self: Arc<Self>, interval: Duration, on_publish: impl Fn(Duration)) {
         let mut pve = self.pve.clone();
         loop {
-            let lacks_a_reading = !self.snapshot().complete;
+            // First readings come one by one, and a snapshot for each would cost the square of the hosts' number.
+            let targets = self.poll_targets.borrow().clone();
+            let lacks_a_reading = !self.snapshot().world.pve.has_tried(&targets);
+            let has_them_all = async { pve.wait_for(|readings| readings.has_tried(&targets)).await.is_ok() };
             tokio::select! {
                 biased;
                 () = self.changed.notified() => {}
-                Ok(()) = pve.changed(), if lacks_a_reading => {}
+                true = has_them_all, if lacks_a_reading => {}
                 () = time::sleep(interval) => {}
             }
             let started = Instant::now();
