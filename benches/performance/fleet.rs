@@ -86,7 +86,7 @@ pub async fn build(mut options: Options, groups: usize, nodes: usize) -> Fleet {
 pub fn capacity_annotations() -> Value {
     let given = [
         ("cpu", "2"),
-        ("memory", "1832Mi"),
+        ("memory", "1847Mi"),
         ("labels", "node.cluster.x-k8s.io/pool=workers"),
     ];
     given

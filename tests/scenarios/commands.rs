@@ -150,6 +150,7 @@ async fn doctor_finds_the_remaining_faults() {
         [
             "quorum",
             "skipped",
+            "vmid-range",
             "free-memory",
             "leftover-mark",
             "host-memory",

@@ -133,7 +133,7 @@ async fn the_kubelets_own_labels_taints_and_reserves_come_from_the_bootstrap_tem
         );
         assert_eq!(
             ["cpu", "memory", "pods"].map(|name| node["allocatable"][name].text()),
-            ["1900m", "1632Mi", "50"]
+            ["1900m", "1647Mi", "50"]
         );
     }
 }

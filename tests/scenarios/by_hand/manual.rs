@@ -182,12 +182,15 @@ async fn the_walk_through_attaches_a_kubeadm_cluster_and_leaves_it_as_it_was() {
     tokio::join!(paste(&lab, &leaving), allow_it_once_it_is_asked);
     expect_no_worker(&lab).await;
     assert_eq!(own_node(&lab).await, before);
-    assert!(
-        !kubectl(
-            &lab,
-            &["get", "crd,clusterrole,clusterrolebinding,namespace", "-o=name"]
-        )
-        .await
-        .contains("attach")
-    );
+    let left = kubectl(
+        &lab,
+        &["get", "crd,clusterrole,clusterrolebinding,namespace", "-o=name"],
+    )
+    .await;
+    let is_ours = |name: &&str| {
+        ["pve-autoscaler", "attachedcontrolplanes", "/workers"]
+            .iter()
+            .any(|ours| name.contains(ours))
+    };
+    assert_eq!(Vec::from_iter(left.lines().filter(is_ours)), [""; 0]);
 }
