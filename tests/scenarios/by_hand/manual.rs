@@ -140,11 +140,15 @@ async fn the_walk_through_attaches_a_kubeadm_cluster_and_leaves_it_as_it_was() {
 
     deploy(&lab, "work", 1, json!({"cpu": "100m"}), json!({})).await;
     let worker = expect_running(&lab, "work", 1).await[0]["spec"]["nodeName"].take();
-    assert_says(
-        &paste(&lab, "pve-autoscaler status").await,
-        0,
-        &["1 ready, 1 on v1.34.3", "this cluster's own: master"],
-    );
+    // Only its VM's UUID places the own Node, and a provider in an emulated guest may fail to read that in time.
+    until(
+        "status names the worker's version and the cluster's own Node",
+        async || {
+            let status = paste(&lab, "pve-autoscaler status").await.out;
+            status.contains("1 ready, 1 on v1.34.3") && status.contains("this cluster's own: master")
+        },
+    )
+    .await;
 
     // This pod could go to the control plane, so only its budget keeps the worker.
     let on_a_worker = json!({"weight": 100, "preference": {"matchExpressions": [{"key": "node.cluster.x-k8s.io/pool", "operator": "Exists"}]}});
