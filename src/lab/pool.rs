@@ -14,6 +14,7 @@ use super::{
 /// The name of the source, and of both its templates.
 pub const SOURCE: &str = "workers";
 pub const POOL_HOSTS: &str = "pve-autoscaler/pool-hosts";
+pub const LAST_NODE: &str = "pve-autoscaler/last-node";
 pub const MAX_SKEW: &str = "pve-autoscaler/pool-max-skew";
 pub const POOL: &str = "pve-autoscaler/pool";
 pub const HOST: &str = "pve-autoscaler/host";

@@ -270,9 +270,7 @@ async fn ctrl_c_leaves_the_drain_running_and_uncordon_stops_it_cleanly() {
     assert_says(&run(command(&lab, &["uncordon", "pv1-1"])).await, 0, &[]);
     scan_until(&provider, "nothing of it is left", async || {
         let groups = json!(lab.kube.list(DEPLOYMENTS).await).to_string();
-        let has_a_note = groups
-            .replace("pve-autoscaler/last-node", "")
-            .contains("pve-autoscaler/");
+        let has_a_note = groups.replace(pool::LAST_NODE, "").contains("pve-autoscaler/");
         lab.machines(TWO).await.is_empty() && !has_a_note
     })
     .await;

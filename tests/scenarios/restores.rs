@@ -89,9 +89,7 @@ async fn rebalance_takes_an_ended_pools_workers_back_to_its_source() {
     scan_until(&provider, "only the source is left, with no note on it", async || {
         let groups = lab.kube.list(DEPLOYMENTS).await;
         let annotations = groups[0]["metadata"]["annotations"].to_string();
-        let has_a_note = annotations
-            .replace("pve-autoscaler/last-node", "")
-            .contains("pve-autoscaler/");
+        let has_a_note = annotations.replace(pool::LAST_NODE, "").contains("pve-autoscaler/");
         groups.len() == 1 && !has_a_note
     })
     .await;

@@ -230,8 +230,16 @@ impl History {
             self.scan_both_and_wait(if round < 40 { 26 } else { 120 }).await;
             if self.truth.lock().unwrap().why_the_hosts_are_unsettled().is_none() {
                 let writes = self.truth.lock().unwrap().writes;
+                // A provider may only now see the last Node join. It notes that once.
                 self.scan_both_and_wait(0).await;
-                return assert_eq!(self.truth.lock().unwrap().writes, writes, "there was a write at rest");
+                let notes = self.truth.lock().unwrap().last_node_notes;
+                self.scan_both_and_wait(0).await;
+                let truth = self.truth.lock().unwrap();
+                return assert_eq!(
+                    (truth.writes, truth.last_node_notes),
+                    (writes, notes),
+                    "there was a write at rest"
+                );
             }
         }
         let why = self.truth.lock().unwrap().why_the_hosts_are_unsettled();

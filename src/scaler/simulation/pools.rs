@@ -245,10 +245,14 @@ impl History {
             self.scan_and_wait(if round < 20 { 26 } else { 120 }).await;
             if self.truth.lock().unwrap().why_the_pool_is_unsettled().is_none() {
                 let writes = self.truth.lock().unwrap().writes;
+                // The provider may only now see the last Node join. It notes that once.
                 self.scan_and_wait(0).await;
+                let notes = self.truth.lock().unwrap().last_node_notes;
+                self.scan_and_wait(0).await;
+                let truth = self.truth.lock().unwrap();
                 return assert_eq!(
-                    self.truth.lock().unwrap().writes,
-                    writes,
+                    (truth.writes, truth.last_node_notes),
+                    (writes, notes),
                     "a pool at rest was written to"
                 );
             }

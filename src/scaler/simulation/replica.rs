@@ -21,6 +21,7 @@ use crate::{
     lab::{
         kube::Object,
         neighbours::{cluster_of, namespace_of},
+        pool::LAST_NODE,
     },
     model::observed::{
         clocks::{ApiClock, ApiClocks},
@@ -292,7 +293,9 @@ fn land(truth: &Shared, method: &Method, path: &str, body: &Value) -> Result<Str
         // A claim is withdrawn a minute after its patch, when all else may be at rest.
         let mut annotations = body["metadata"]["annotations"].as_object().into_iter().flatten();
         let is_a_withdrawal = path.contains("/leases") && annotations.all(|(_, claim)| claim.is_null());
-        truth.writes += u64::from(!is_a_withdrawal);
+        let is_a_note = method == Method::PATCH && body["metadata"]["annotations"][LAST_NODE].is_string();
+        truth.writes += u64::from(!is_a_withdrawal && !is_a_note);
+        truth.last_node_notes += u64::from(is_a_note);
         let is_judged = code == 200 && truth.note_write(method.as_str(), &old, &reply);
         match code {
             _ if is_judged => {}

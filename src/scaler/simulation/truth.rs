@@ -41,6 +41,8 @@ pub struct Truth {
     pub loses_hosts: bool,
     /// That the provider has tried.
     pub writes: u64,
+    /// Those of what a Node has, which `writes` leaves out.
+    pub last_node_notes: u64,
     pub rng: Rng,
     pub faulty: bool,
     pub kubernetes_spell: Option<Spell>,
@@ -90,6 +92,7 @@ impl Truth {
             neighbour: None,
             loses_hosts: false,
             writes: 0,
+            last_node_notes: 0,
             pve: options.pve.clone(),
             controllers: options.controllers.clone(),
             judge: Judge::default(),

@@ -12,7 +12,7 @@ use crate::{
     lab::{
         kube::{Object, Write},
         manifests::{DEPLOYMENT_LABEL, MARK, RECORD},
-        pool::{MAX_SKEW, REBALANCE, REPLACING, host_of},
+        pool::{LAST_NODE, MAX_SKEW, REBALANCE, REPLACING, host_of},
     },
     scaler::simulation::{Truth, judge::spend},
 };
@@ -153,8 +153,10 @@ impl Truth {
         if begins_one {
             self.judge.saw("move for the skew");
         }
+        let last_node = |group: &Value| group["metadata"]["annotations"][LAST_NODE].clone();
+        let is_a_note = ends_a_rebalancing || begins_one || last_node(old) != last_node(new);
         assert!(
-            host_of(old).is_some() || (old["spec"] == new["spec"] && (ends_a_rebalancing || begins_one)),
+            host_of(old).is_some() || (old["spec"] == new["spec"] && is_a_note),
             "{name} is not ours to write to"
         );
         let is_approved = self.pool_judge.as_ref().unwrap().approved.contains(name);
