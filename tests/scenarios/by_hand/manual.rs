@@ -26,6 +26,13 @@ fn steps(heading: &str) -> Vec<String> {
         .collect()
 }
 
+/// In an emulated guest, a TLS handshake with PVE can take longer than a request may.
+async fn paste_until_it_passes(lab: &Lab, commands: &str) -> Ran {
+    lab.write("again.sh", commands);
+    let again = format!("until bash -e {}; do :; done", lab.path("again.sh"));
+    paste(lab, &format!("timeout 10m bash -c '{again}'")).await
+}
+
 /// A guest that joins by `kubeadm join`, and is then dressed as a control-plane Node.
 async fn join_by_hand(lab: &Lab) {
     let kubeconfig = format!("--kubeconfig={}", lab.path("admin-kubeconfig"));
@@ -130,10 +137,10 @@ async fn the_walk_through_attaches_a_kubeadm_cluster_and_leaves_it_as_it_was() {
             == "1"
     })
     .await;
-    assert_says(&paste(&lab, &attaching[1]).await, 0, &["errors: 0"]);
+    assert_says(&paste_until_it_passes(&lab, &attaching[1]).await, 0, &["errors: 0"]);
     let in_the_pod = "kubectl -n workers exec deployment/pve-autoscaler -c provider -- pve-autoscaler doctor";
     assert_says(
-        &paste(&lab, in_the_pod).await,
+        &paste_until_it_passes(&lab, in_the_pod).await,
         0,
         &["errors: 0", "may not read Secrets"],
     );

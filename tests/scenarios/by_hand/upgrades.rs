@@ -24,6 +24,14 @@ async fn lives_through_it_all(lab: &Lab, flags: impl Fn(u32) -> Vec<String>) {
         };
         (machines.len() == 2 && machines.iter().all(has_a_pod)).then_some(machines)
     };
+    // The host groups are made one by one, and cluster-autoscaler takes what room there is.
+    until("both hosts have room", async || {
+        let status = as_admin(lab, &["status"]).await.out;
+        status.lines().any(|line| {
+            line.contains("Room:") && line.contains("on pv1-1") && line.contains("on pv1-2") && !line.contains("none")
+        })
+    })
+    .await;
     deploy(lab, "work", 2, json!({"cpu": "600m"}), json!({})).await;
     let machines = eventually("both pods have a worker", &busy_workers).await;
     assert_ne!(pool::host_of(&machines[0]), pool::host_of(&machines[1]));
