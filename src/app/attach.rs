@@ -5,8 +5,11 @@
 mod addresses;
 pub mod audit;
 mod commands;
+mod earlier;
 mod joining;
+mod lookup;
 mod manifests;
+mod prerequisites;
 mod site;
 #[cfg(test)]
 mod tests;

@@ -181,6 +181,17 @@ async fn findings(lab: &Lab, flags: &[&str], check: &str) -> Vec<(String, String
         .collect()
 }
 
+#[tokio::test]
+async fn doctor_fails_if_it_cannot_tell_whether_the_cluster_is_attached_unless_it_may_not_look() {
+    for (answer, code) in [(500, 1), (403, 0)] {
+        let lab = lab_with(|_| {}).await;
+        lab.proxy.always("GET */clusters/lab1", answer);
+        let ran = run(command(&lab, &["doctor"])).await;
+        assert_eq!(ran.code, Some(code), "{}", ran.out);
+        assert_eq!(ran.out.contains("an attached cluster would need"), code == 1);
+    }
+}
+
 /// The last line of the one fix under this check's name, as a configuration file.
 async fn advised_configuration(lab: &Lab, check: &str) -> String {
     let found = findings(lab, &[], check).await;

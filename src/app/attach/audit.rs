@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::{
     CAPI, CAPMOX, RBAC, ROLE, STUB, STUBS,
-    site::{secret_value, text},
+    lookup::{secret_value, text},
 };
 use crate::{
     app::questions::doctor::{Findings, Level},
@@ -45,24 +45,20 @@ type Fault = (String, &'static str);
 
 /// It finds nothing in a cluster that is not attached.
 pub async fn check(findings: &mut Findings, api: &Api, cluster: &ObjectKey) {
-    // Whoever may not read the Cluster has been given its provider's findings, and can have no more.
-    let found = api.find(CAPI, "clusters", cluster).await.ok().flatten();
-    let Some(found) = found.filter(|found| found["spec"]["controlPlaneRef"]["kind"] == ATTACHED_CONTROL_PLANE) else {
-        return;
-    };
-    findings.about("attached cluster");
-    let objects = match Objects::read(api, cluster, found).await {
-        Ok(objects) => objects,
+    let objects = match Objects::read(api, cluster).await {
+        Ok(Some(objects)) => objects,
+        Ok(None) => return,
         Err(error) => {
-            let message = format!("its objects were not checked: {error}");
-            return findings.add(
-                Level::Warning,
-                "attach",
-                message,
-                "Run `doctor` with an administrator's kubeconfig.",
-            );
+            let (level, fix) = match error {
+                ApiError::Forbidden(_) => (Level::Warning, "Run `doctor` with an administrator's kubeconfig."),
+                _ => (Level::Error, "Run `doctor` again once the API server answers."),
+            };
+            findings.about("attached cluster");
+            let message = format!("cannot read the objects that an attached cluster would need: {error}");
+            return findings.add(level, "attach", message, fix);
         }
     };
+    findings.about("attached cluster");
     let faults = objects.faults();
     if faults.is_empty() {
         findings.ok("attach", "Cluster API can make and drain its workers");
@@ -82,7 +78,14 @@ pub async fn check(findings: &mut Findings, api: &Api, cluster: &ObjectKey) {
 }
 
 impl Objects {
-    async fn read(api: &Api, key: &ObjectKey, cluster: Value) -> Result<Self, ApiError> {
+    /// `None` unless the cluster is attached.
+    async fn read(api: &Api, key: &ObjectKey) -> Result<Option<Self>, ApiError> {
+        // Whoever may not read the Cluster has been given its provider's findings, and can have no more.
+        let cluster = unless_forbidden(api.find(CAPI, "clusters", key).await)?.flatten();
+        let Some(cluster) = cluster.filter(|found| found["spec"]["controlPlaneRef"]["kind"] == ATTACHED_CONTROL_PLANE)
+        else {
+            return Ok(None);
+        };
         let all = async |api_version, plural| {
             let found = api.find_all(api_version, plural, key.namespace.as_deref()).await?;
             Ok::<_, ApiError>(found.unwrap_or_default())
@@ -121,7 +124,7 @@ impl Objects {
             Ok(secrets)
         };
         objects.secrets = unless_forbidden(secrets.await)?;
-        Ok(objects)
+        Ok(Some(objects))
     }
 
     fn own_secret(&self, suffix: &str) -> String {

@@ -26,6 +26,12 @@ pub struct PveLogin {
 
 pub fn remaining(draft: &Draft, vm: &Vm, world: &World, login: &PveLogin) -> anyhow::Result<Vec<String>> {
     let mut lines = summary(draft, vm);
+    let version = draft.site.version_of_workers(vm.template.vmid);
+    if version != draft.site.version {
+        lines.push(format!(
+            "# The pool stays at {version:?}. To upgrade it, give --template one that has the cluster's version."
+        ));
+    }
     let templates = with_its_copies(&vm.template, &world.pve);
     if draft.site.has_capmox_secret {
         let vmids = Vec::from_iter(templates.iter().map(|id| id.vmid.to_string())).join(", ");

@@ -8,10 +8,7 @@ use anyhow::{Context, bail, ensure};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};
 
-use super::{
-    ApiEndpoint, Request, Site,
-    site::{Distribution, text},
-};
+use super::{ApiEndpoint, Request, Site, lookup::text, site::Distribution};
 use crate::{
     capi::parse::{Parser, yaml_documents},
     model::{

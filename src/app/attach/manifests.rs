@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use super::{
     CAPI, CAPMOX, Draft, KUBEADM, RBAC, ROLE, STUB,
     joining::{PROVIDER_ID, STARTUP_TAINT, Way},
+    lookup::text,
     vm::Vm,
 };
 use crate::{
@@ -155,13 +156,13 @@ pub fn source(draft: &Draft, vm: &Vm) -> Value {
     } = draft;
     let (cluster, pool) = (&*request.cluster.name, &request.pool);
     let template = machine_template(draft, vm);
-    let template = super::site::text(&template["metadata"]["name"]);
+    let template = text(&template["metadata"]["name"]);
     let mut machine =
         json!({"clusterName": cluster, "infrastructureRef": reference(CAPMOX, "ProxmoxMachineTemplate", template)});
     match &joining.way {
         Way::Kubeadm { .. } => {
             machine["bootstrap"] = json!({"configRef": reference(KUBEADM, "KubeadmConfigTemplate", pool)});
-            machine["version"] = site.version.as_str().into();
+            machine["version"] = site.version_of_workers(vm.template.vmid).into();
         }
         Way::Secret { name, .. } => machine["bootstrap"] = json!({"dataSecretName": name}),
     }

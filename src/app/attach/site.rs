@@ -1,39 +1,21 @@
-//! What the cluster says of itself, and whether it can be attached at all.
+//! What the cluster says of itself.
 
-use std::{net::Ipv4Addr, ops::RangeInclusive};
+use std::net::Ipv4Addr;
 
-use anyhow::{Context, bail, ensure};
-use base64::{Engine, prelude::BASE64_STANDARD};
+use anyhow::{Context, ensure};
 use secrecy::SecretString;
 use serde_json::Value;
 
-use super::{ApiEndpoint, CAPI, CAPMOX, KUBEADM, Request, STUB, STUBS};
+use super::{
+    ApiEndpoint, CAPI, Request,
+    earlier::Earlier,
+    lookup::{Lookup, secret_value, string, text},
+    prerequisites::{self, Account, KUBEADM_PROVIDER},
+};
 use crate::{
     capi::{Api, parse::yaml_documents},
-    model::{
-        base::{ids::ObjectKey, shell::quoted},
-        observed::objects::{ATTACHED_CONTROL_PLANE, CLUSTER_LABEL},
-        resolve::links::uuid_in,
-    },
+    model::{base::ids::ObjectKey, observed::objects::CLUSTER_LABEL, resolve::links::uuid_in},
 };
-
-/// clusterctl gives CAPMOX whatever these variables hold, and ours are those of the token that only reads.
-const INIT: &str = "PROXMOX_URL= PROXMOX_TOKEN= PROXMOX_SECRET= clusterctl init --infrastructure proxmox --ipam in-cluster --control-plane -";
-
-const KUBEADM_PROVIDER: &str = "bootstrap-kubeadm";
-
-/// Each controller's label, a kind that it serves, and the first release that serves it so.
-const CONTROLLERS: [(&str, &str, &str, &str); 4] = [
-    ("cluster-api", CAPI, "clusters", "1.11"),
-    ("infrastructure-proxmox", CAPMOX, "proxmoxclusters", "0.8"),
-    (
-        "ipam-in-cluster",
-        "ipam.cluster.x-k8s.io/v1alpha2",
-        "inclusterippools",
-        "1.0",
-    ),
-    (KUBEADM_PROVIDER, KUBEADM, "kubeadmconfigtemplates", "1.11"),
-];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, strum::Display)]
 pub enum Distribution {
@@ -65,10 +47,10 @@ pub struct Site {
     /// What `kubeadm join` starts from.
     pub(super) kubelet_config: Option<String>,
     pub(super) ca_certificate: Option<String>,
-    /// The ServiceAccount of the kubeadm bootstrap provider, or why it cannot be used.
-    pub(super) kubeadm_provider: Option<Result<ObjectKey, String>>,
-    /// From an earlier run, so that running again changes nothing.
-    pub(super) vmid_range: Option<RangeInclusive<u32>>,
+
+    pub(super) kubeadm_provider: Option<Account>,
+    pub(super) earlier: Earlier,
+    /// As it is asked for, or else as the pool has it.
     pub(super) join_secret: Option<String>,
     /// What the join Secret holds, if it exists.
     pub(super) user_data: Option<SecretString>,
@@ -79,102 +61,41 @@ impl Site {
     /// `server` is the kubeconfig's.
     pub async fn survey(api: &Api, request: &Request, server: Option<&str>) -> anyhow::Result<Self> {
         let cluster = &request.cluster;
-        let namespace = cluster.namespace.as_deref().unwrap_or_default();
-        let all = async |api_version, plural, namespace| {
-            let found = api.find_all(api_version, plural, namespace).await;
-            anyhow::Ok(
-                found
-                    .with_context(|| format!("cannot list the {plural}"))?
-                    .unwrap_or_default(),
-            )
-        };
-        let one = async |api_version, plural: &str, key: &ObjectKey| {
-            let found = api.find(api_version, plural, key).await;
-            anyhow::Ok(
-                found
-                    .with_context(|| format!("cannot read {plural} {key}"))?
-                    .unwrap_or_default(),
-            )
-        };
+        let lookup = Lookup { api, cluster };
+        let mut nodes = lookup.everywhere("v1", "nodes").await?;
+        let deployments = lookup.everywhere("apps/v1", "deployments").await?;
+        prerequisites::check(&lookup, &nodes, &deployments).await?;
+        let earlier = Earlier::read(&lookup, &request.pool).await?;
 
-        let mut nodes = all("v1", "nodes", None).await?;
-        expect_unmanaged(cluster, &one(CAPI, "clusters", cluster).await?, &nodes)?;
-        let deployments = all("apps/v1", "deployments", None).await?;
-        let mut controllers = Vec::new();
-        for (provider, api_version, plural, release) in CONTROLLERS {
-            let is_served = api.find_all(api_version, plural, Some(namespace)).await?.is_some();
-            controllers.push(controller(&deployments, provider, is_served, release));
-        }
-        let kubeadm_provider = controllers.pop();
-        let accounts = controllers
-            .into_iter()
-            .collect::<Result<Vec<_>, _>>()
-            .map_err(anyhow::Error::msg)?;
-        for account in accounts {
-            expect_no_credentials(
-                &account,
-                &one("v1", "secrets", &account.sibling("capmox-manager-credentials")).await?,
-            )?;
-        }
-        let has_stub_kind = api.find_all(STUB, STUBS, Some(namespace)).await?.is_some();
-        let has_namespace = !one("v1", "namespaces", &ObjectKey::cluster_scoped(namespace))
-            .await?
-            .is_null();
-        ensure!(
-            has_stub_kind && has_namespace,
-            "the chart must come first, as it brings the CRD {STUBS}; install it in namespace {namespace} with \
-             --set mode=selfManaged --set clusterName={}",
-            cluster.name
-        );
-
-        let machines = all(CAPI, "machines", Some(namespace)).await?;
+        let machines = lookup.beside_the_cluster(CAPI, "machines").await?;
         nodes.retain(|node| !is_a_worker(node, &machines));
-        let config_map = async |namespace, name| one("v1", "configmaps", &ObjectKey::namespaced(namespace, name)).await;
-        let is_kubeadms = !config_map("kube-system", "kubeadm-config").await?.is_null();
+        let is_kubeadms = !lookup.config_data("kube-system", "kubeadm-config").await?.is_null();
         let mut site = Self::of_nodes(&nodes, is_kubeadms)?;
-        site.addresses
-            .extend(all("v1", "services", None).await?.iter().flat_map(service_addresses));
 
-        let earlier = one(CAPMOX, "proxmoxclusters", cluster).await?;
-        let earlier = &earlier["spec"]["controlPlaneEndpoint"];
-        let earlier = earlier["host"]
-            .as_str()
-            .map(|host| format!("{host}:{}", earlier["port"]));
-        let published = published_server(&config_map("kube-public", "cluster-info").await?);
-        let told = [earlier.as_deref(), published.as_deref(), server];
+        let services = lookup.everywhere("v1", "services").await?;
+        site.addresses.extend(services.iter().flat_map(service_addresses));
+
+        let published = published_server(&lookup.config_data("kube-public", "cluster-info").await?);
+        let told = [earlier.endpoint.as_deref(), published.as_deref(), server];
         site.endpoints
             .splice(0..0, told.into_iter().flatten().filter_map(|text| text.parse().ok()));
 
-        let templates = all(CAPMOX, "proxmoxmachinetemplates", Some(namespace)).await?;
-        let source = one(CAPI, "machinedeployments", &cluster.sibling(&request.pool)).await?;
-        ensure!(
-            source.is_null() || source["spec"]["clusterName"] == *cluster.name,
-            "another cluster has a MachineDeployment {}; choose another --pool",
-            request.pool
-        );
-        let earlier_secret = string(&source["spec"]["template"]["spec"]["bootstrap"]["dataSecretName"]);
-        let join_secret = request.join_secret.clone().or(earlier_secret);
-        let stored = one(
-            "v1",
-            "secrets",
-            &cluster.sibling(&request.join_secret_or(join_secret.as_deref())),
-        )
-        .await?;
+        let join_secret = request.join_secret.clone().or(earlier.join_secret.clone());
+        let stored = lookup
+            .secret(&cluster.sibling(&request.join_secret_or(join_secret.as_deref())))
+            .await?;
+        let kube_system = lookup
+            .one("v1", "namespaces", &ObjectKey::cluster_scoped("kube-system"))
+            .await?;
         Ok(Self {
-            identity: string(
-                &one("v1", "namespaces", &ObjectKey::cluster_scoped("kube-system")).await?["metadata"]["uid"],
-            )
-            .unwrap_or_default(),
-            kubelet_config: string(&config_map("kube-system", "kubelet-config").await?["data"]["kubelet"]),
-            ca_certificate: string(&config_map("kube-system", "kube-root-ca.crt").await?["data"]["ca.crt"]),
-            kubeadm_provider,
-            vmid_range: templates
-                .iter()
-                .filter(|found| found["metadata"]["labels"][CLUSTER_LABEL] == *cluster.name)
-                .find_map(vmid_range),
+            identity: text(&kube_system["metadata"]["uid"]).to_owned(),
+            kubelet_config: string(&lookup.config_data("kube-system", "kubelet-config").await?["kubelet"]),
+            ca_certificate: string(&lookup.config_data("kube-system", "kube-root-ca.crt").await?["ca.crt"]),
+            kubeadm_provider: Some(KUBEADM_PROVIDER.find(&lookup, &deployments).await?),
+            earlier,
             join_secret,
             user_data: secret_value(&stored, "value").map(SecretString::from),
-            has_capmox_secret: !one("v1", "secrets", &request.secret("capmox")).await?.is_null(),
+            has_capmox_secret: !lookup.secret(&request.secret("capmox")).await?.is_null(),
             ..site
         })
     }
@@ -228,6 +149,14 @@ impl Site {
         })
     }
 
+    /// A worker's kubelet comes with its PVE template. A new version with the old template would replace every worker
+    /// and upgrade none, so a pool keeps its version for as long as it keeps its template.
+    pub(super) fn version_of_workers(&self, template: u32) -> &str {
+        let keeps_its_template = self.earlier.template == Some(template);
+        let kept = self.earlier.version.as_deref().filter(|_| keeps_its_template);
+        kept.unwrap_or(&self.version)
+    }
+
     pub(super) fn endpoint(&self) -> anyhow::Result<ApiEndpoint> {
         let found = self.endpoints.iter().find(|endpoint| !endpoint.is_local());
         found
@@ -241,66 +170,6 @@ impl Request {
     pub(super) fn join_secret_or(&self, chosen: Option<&str>) -> String {
         chosen.map_or_else(|| format!("{}-join-1", self.pool), String::from)
     }
-}
-
-/// A second Cluster for the same Nodes would have two sets of controllers drain and delete them.
-pub(super) fn expect_unmanaged(key: &ObjectKey, cluster: &Value, nodes: &[Value]) -> anyhow::Result<()> {
-    const WAY_ON: &str = "so it needs no attaching; make a pool of one of its MachineDeployments instead";
-    let is_attached = cluster["spec"]["controlPlaneRef"]["kind"] == ATTACHED_CONTROL_PLANE;
-    ensure!(
-        cluster.is_null() || is_attached,
-        "Cluster API already manages the Cluster {key}, {WAY_ON}"
-    );
-    for node in nodes {
-        let annotations = &node["metadata"]["annotations"];
-        let Some(name) = annotations[CLUSTER_LABEL].as_str() else {
-            continue;
-        };
-        let owner = ObjectKey::namespaced(text(&annotations["cluster.x-k8s.io/cluster-namespace"]), name);
-        if owner != *key || !is_attached {
-            bail!(
-                "Cluster API already manages this cluster as {owner}, by Node {}, {WAY_ON}",
-                text(&node["metadata"]["name"])
-            );
-        }
-    }
-    Ok(())
-}
-
-/// Its ServiceAccount, or what to do about it.
-pub(super) fn controller(
-    deployments: &[Value],
-    provider: &str,
-    is_served: bool,
-    release: &str,
-) -> Result<ObjectKey, String> {
-    let found = deployments
-        .iter()
-        .find(|found| found["metadata"]["labels"]["cluster.x-k8s.io/provider"] == provider);
-    let found = found.ok_or_else(|| format!("the controller {provider} is not installed; run `{INIT}`"))?;
-    if !is_served {
-        return Err(format!(
-            "the controller {provider} is older than {release}; run `clusterctl upgrade plan`"
-        ));
-    }
-    let account = found["spec"]["template"]["spec"]["serviceAccountName"].as_str();
-    Ok(ObjectKey::namespaced(
-        text(&found["metadata"]["namespace"]),
-        account.unwrap_or("default"),
-    ))
-}
-
-/// With a token of its own, CAPMOX never looks at a ProxmoxCluster's.
-pub(super) fn expect_no_credentials(beside: &ObjectKey, secret: &Value) -> anyhow::Result<()> {
-    let is_set = |key: &&str| secret_value(secret, key).is_some_and(|value| !value.is_empty());
-    let namespace = quoted(beside.namespace.as_deref().unwrap_or_default());
-    ensure!(
-        !["url", "token", "secret"].iter().all(is_set),
-        "CAPMOX was installed with a token, and would use that in place of the confined one; unless it serves other \
-         clusters, run `kubectl -n {namespace} patch secret capmox-manager-credentials -p '{{\"stringData\":{{\"token\":\"\"}}}}'` \
-         and `kubectl -n {namespace} rollout restart deployment`"
-    );
-    Ok(())
 }
 
 /// Cluster API annotates a Node only once it has matched it, and until then it has its Machine's name.
@@ -334,18 +203,8 @@ fn addresses_of(
 
 /// kubeadm publishes the address that nodes join at.
 fn published_server(cluster_info: &Value) -> Option<String> {
-    let documents = yaml_documents(cluster_info["data"]["kubeconfig"].as_str()?)?;
+    let documents = yaml_documents(cluster_info["kubeconfig"].as_str()?)?;
     string(&documents.first()?["clusters"][0]["cluster"]["server"])
-}
-
-fn vmid_range(template: &Value) -> Option<RangeInclusive<u32>> {
-    let bound = |name| {
-        template["spec"]["template"]["spec"]["vmIDRange"][name]
-            .as_u64()?
-            .try_into()
-            .ok()
-    };
-    Some(bound("start")?..=bound("end")?)
 }
 
 fn version_numbers(version: &str) -> Vec<u32> {
@@ -353,17 +212,4 @@ fn version_numbers(version: &str) -> Vec<u32> {
         .split(|c: char| !c.is_ascii_digit())
         .filter_map(|number| number.parse().ok())
         .collect()
-}
-
-pub(super) fn secret_value(secret: &Value, key: &str) -> Option<String> {
-    let bytes = BASE64_STANDARD.decode(secret["data"][key].as_str()?).ok()?;
-    Some(String::from_utf8_lossy(&bytes).into_owned())
-}
-
-pub(super) fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
-}
-
-fn string(value: &Value) -> Option<String> {
-    value.as_str().map(String::from)
 }

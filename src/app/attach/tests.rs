@@ -5,8 +5,10 @@ use serde_json::{Value, json};
 
 use super::{
     audit::Objects,
+    earlier::Earlier,
     joining::{Source, Way},
-    site::{self, Distribution},
+    prerequisites::{CORE, KUBEADM_PROVIDER},
+    site::Distribution,
     *,
 };
 use crate::model::{
@@ -146,6 +148,29 @@ async fn addresses_that_something_has_are_refused() {
     }
 }
 
+#[tokio::test]
+async fn under_kubeadm_the_workers_version_changes_only_with_their_template() {
+    let first = draft(site(Distribution::Kubeadm), None).await.unwrap();
+    let (source, template) = (
+        manifests::source(&first, &vm()),
+        manifests::machine_template(&first, &vm()),
+    );
+    let upgraded = Site {
+        version: "v1.35.0".into(),
+        earlier: Earlier::of(&manifests::proxmox_cluster(&first), &source, &[template]),
+        ..site(Distribution::Kubeadm)
+    };
+    let again = draft(upgraded, None).await.unwrap();
+    assert_eq!(manifests::all(&again, &vm()), manifests::all(&first, &vm()));
+
+    let mut newer = vm();
+    newer.template.vmid += 1;
+    assert_eq!(
+        manifests::source(&again, &newer)["spec"]["template"]["spec"]["version"],
+        "v1.35.0"
+    );
+}
+
 #[test]
 fn an_endpoint_is_a_plain_host_and_port() {
     for (text, expected) in [
@@ -187,7 +212,7 @@ fn a_cluster_that_cluster_api_manages_is_refused() {
             "as workers/prod",
         ),
     ] {
-        let refusal = site::expect_unmanaged(&request().cluster, &cluster, &[node]).err();
+        let refusal = prerequisites::expect_unmanaged(&request().cluster, &cluster, &[node]).err();
         assert_says(refusal.map(|error| error.to_string()), expected);
     }
 }
@@ -195,19 +220,13 @@ fn a_cluster_that_cluster_api_manages_is_refused() {
 #[test]
 fn a_controller_must_be_there_be_recent_and_have_no_token_of_its_own() {
     let installed = [json!({"metadata": {"labels": {"cluster.x-k8s.io/provider": "cluster-api"}}})];
-    assert_says(site::controller(&installed, "cluster-api", true, "1.11").err(), "");
-    assert_says(
-        site::controller(&installed, "cluster-api", false, "1.11").err(),
-        "older than 1.11",
-    );
-    assert_says(
-        site::controller(&installed, "ipam-in-cluster", true, "1.0").err(),
-        "clusterctl init",
-    );
+    assert_says(CORE.account(&installed, true).err(), "");
+    assert_says(CORE.account(&installed, false).err(), "older than 1.11");
+    assert_says(KUBEADM_PROVIDER.account(&installed, true).err(), "clusterctl init");
 
     for (token, expected) in [("", ""), ("a@pve!b", "in place of the confined one")] {
         let secret = stored(json!({"stringData": {"url": "https://pve", "token": token, "secret": SECRET}}));
-        let refusal = site::expect_no_credentials(&request().cluster, &secret).err();
+        let refusal = prerequisites::expect_no_credentials(&request().cluster, &secret).err();
         assert_says(refusal.map(|error| error.to_string()), expected);
     }
 }
@@ -328,7 +347,7 @@ async fn what_the_kubelet_will_be_told_becomes_annotations() {
         let annotations = source["metadata"]["annotations"].as_object().unwrap().iter();
         let described = annotations.filter(|(key, _)| key.starts_with("capacity.") || key.ends_with("/reserved"));
         let short =
-            |(key, value): (&String, &Value)| format!("{}={}", key.rsplit('/').next().unwrap(), site::text(value));
+            |(key, value): (&String, &Value)| format!("{}={}", key.rsplit('/').next().unwrap(), lookup::text(value));
         assert_eq!(Vec::from_iter(described.map(short)).join(" "), expected);
     }
 }
@@ -347,7 +366,7 @@ async fn the_user_data_that_we_write_has_the_provider_id_and_the_startup_taint()
             panic!("{distribution} joins from user-data of ours");
         };
         let user_data: Value = serde_saphyr::from_str(&text).unwrap();
-        let config: Value = serde_saphyr::from_str(site::text(&user_data["write_files"][0]["content"])).unwrap();
+        let config: Value = serde_saphyr::from_str(lookup::text(&user_data["write_files"][0]["content"])).unwrap();
         assert_eq!(config["server"], server);
         assert_eq!(
             config["kubelet-arg"],
@@ -364,7 +383,7 @@ async fn the_user_data_that_we_write_has_the_provider_id_and_the_startup_taint()
 fn stored(mut secret: Value) -> Value {
     let entries = secret["stringData"].as_object().unwrap().iter();
     secret["data"] = entries
-        .map(|(key, value)| (key.clone(), BASE64_STANDARD.encode(site::text(value))))
+        .map(|(key, value)| (key.clone(), BASE64_STANDARD.encode(lookup::text(value))))
         .collect();
     secret
 }
@@ -391,7 +410,7 @@ async fn applied(distribution: Distribution) -> Objects {
         role: Some(of_kind("ClusterRole").remove(0)),
         secrets: Some(
             secrets
-                .map(|secret| (site::text(&secret["metadata"]["name"]).to_owned(), secret))
+                .map(|secret| (lookup::text(&secret["metadata"]["name"]).to_owned(), secret))
                 .collect(),
         ),
     }

@@ -113,6 +113,7 @@ impl Vm {
                 trunks: false,
             },
             vmid_range: site
+                .earlier
                 .vmid_range
                 .clone()
                 .map_or_else(|| free_range(&site.identity, addresses, world), Ok)?,
