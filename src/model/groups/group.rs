@@ -206,7 +206,7 @@ impl NodeGroup {
                 &settings,
                 placement,
                 OwnNodes::among(deployment, sets, &members),
-                memory::recall(memory::keeper(deployment, role, world), world),
+                memory::recall(deployment, role, world),
             ),
             problems,
             pve_template: placement.and_then(Placement::template_id).cloned(),

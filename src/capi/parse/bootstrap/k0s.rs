@@ -38,7 +38,7 @@ pub fn read(spec: Fields<'_>) -> BootstrapTemplate {
         None => own_config(spec, &worker),
     };
     config.merge_config_dir(&files, &flags);
-    kubelet::read(spec, &config, &flags)
+    kubelet::read(spec, &files, &config, &flags)
 }
 
 /// k0s passes each flag once, so a later one replaces an earlier one, its own included.

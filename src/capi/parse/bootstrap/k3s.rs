@@ -49,7 +49,7 @@ pub fn read(spec: Fields<'_>, distribution: &Distribution) -> BootstrapTemplate 
     let data_dir = PathBuf::from(data_dir.unwrap_or_else(|| format!("/var/lib/rancher/{name}")));
     let flags = agent.kubelet_flags();
     let config = kubelet_config(&agent, &flags, &files, &data_dir);
-    kubelet::read(spec, &config, &flags)
+    kubelet::read(spec, &files, &config, &flags)
 }
 
 /// The part of the agent's `config.yaml` that reaches the kubelet.

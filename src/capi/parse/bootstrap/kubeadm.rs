@@ -32,7 +32,7 @@ pub fn read(spec: Fields<'_>) -> BootstrapTemplate {
         Some(path) => Config::load_file(&files, Path::new(path)),
     };
     config.merge_config_dir(&files, &flags);
-    kubelet::read(spec, &config, &flags)
+    kubelet::read(spec, &files, &config, &flags)
 }
 
 fn registration_flags(registration: Fields<'_>) -> Flags {

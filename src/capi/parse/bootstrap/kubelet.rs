@@ -110,7 +110,7 @@ fn without_nulls(mut file: Value) -> Value {
 }
 
 /// Faults are noted on `spec`.
-pub fn read(spec: Fields<'_>, config: &Config, flags: &Flags) -> BootstrapTemplate {
+pub fn read(spec: Fields<'_>, files: &Files<'_>, config: &Config, flags: &Flags) -> BootstrapTemplate {
     let kubelet = Kubelet {
         config: spec.embedded(&config.0),
         flags,
@@ -126,7 +126,7 @@ pub fn read(spec: Fields<'_>, config: &Config, flags: &Flags) -> BootstrapTempla
         pods_per_core: kubelet.count("pods-per-core", "podsPerCore"),
         reserved: kubelet.reserved(),
         eviction: kubelet.eviction(),
-        huge_pages: huge_pages::of_files(&Files::of(spec)),
+        huge_pages: huge_pages::of_files(files),
     }
 }
 

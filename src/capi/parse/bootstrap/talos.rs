@@ -5,7 +5,9 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::{
-    Fields, huge_pages,
+    Fields,
+    files::Files,
+    huge_pages,
     kubelet::{self, Config, Flags},
     yaml,
 };
@@ -32,7 +34,7 @@ pub fn read(spec: Fields<'_>) -> BootstrapTemplate {
             flags.push(name, &value);
         }
     }
-    let mut template = kubelet::read(spec, &kubelet_config(part(EXTRA_CONFIG)), &flags);
+    let mut template = kubelet::read(spec, &Files::of(spec), &kubelet_config(part(EXTRA_CONFIG)), &flags);
 
     // Talos puts these on the Node itself.
     let label = |(key, value): (&String, &Value)| parse_label(&format!("{key}={}", text_or_empty(value)));

@@ -84,7 +84,7 @@ fn template_once_empty(world: &World, group: &NodeGroup) -> Option<NodeTemplate>
         },
         hosts: &group.hosts,
         own_nodes: None,
-        last_node: memory::recall(memory::keeper(&group.deployment, group.role(), world), world),
+        last_node: memory::recall(&group.deployment, group.role(), world),
     };
     sources.template()
 }

@@ -96,13 +96,13 @@ impl Recipe {
     }
 }
 
-/// Empty if nothing is remembered.
-pub fn recall(keeper: Option<&Arc<MachineDeployment>>, world: &World) -> LastNode {
+/// What its keeper remembers for a group. Empty if that is nothing.
+pub fn recall(group: &Arc<MachineDeployment>, role: Option<Role>, world: &World) -> LastNode {
     let recalled = |keeper: &Arc<MachineDeployment>| {
         let record = keeper.last_node.as_ref()?;
         Some(Recipe::of(keeper, world).what_holds(record, world))
     };
-    keeper.and_then(recalled).unwrap_or_default()
+    keeper(group, role, world).and_then(recalled).unwrap_or_default()
 }
 
 /// A Secret, or a template that we may not read, is known by its name alone.
