@@ -30,6 +30,8 @@ pub async fn run() {
 
         for binary in Binary::all() {
             let mut plan = lab.command(&binary.path);
+            // The lab's own interval is a fiftieth of the default.
+            plan.env_remove("PVE_AUTOSCALER_PVE_POLL_INTERVAL");
             plan.arg("plan").stdout(Stdio::null());
             let before = cpu_seconds_of_children();
             let status = tokio::task::spawn_blocking(move || plan.status())

@@ -125,6 +125,16 @@ impl Demand {
         touched
     }
 
+    /// Gives a copy of `original` back all that was taken out of it. Unlike a new copy, this allocates nothing.
+    pub fn refund(&mut self, original: &Self) {
+        for (host, original) in self.hosts.iter_mut().zip(&original.hosts) {
+            host.workers = original.workers;
+            for (used, original) in host.uses.iter_mut().zip(&original.uses) {
+                used.budget.left = original.budget.left;
+            }
+        }
+    }
+
     /// How many VMs the provider would place before it runs into `limit`.
     pub fn fits(&self, limit: LimitName) -> u32 {
         let is_enforced = |used: &LimitedUse| used.limit == limit;

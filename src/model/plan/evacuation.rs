@@ -66,8 +66,11 @@ pub fn evacuate(world: &World, host: &HostName, departure: Departure) -> (Evacua
         // A host that cloned its template gets a group for its own copy.
         Departure::Loss => what_if::with_planned_groups(&what_if::losing(world, host)),
     };
-    rehearse(&before, host, departure, BTreeMap::new())
+    rehearse(&before, host, departure, None)
 }
+
+/// By cluster.
+type Snapshots = BTreeMap<ObjectKey, Snapshot>;
 
 /// By lost host: the room that the workers of other clusters would take.
 pub type TakenByLoss = BTreeMap<HostName, Vec<Claim>>;
@@ -79,7 +82,9 @@ pub fn lose_each_host<'a>(
 ) -> impl Iterator<Item = (&'a HostName, Evacuation)> {
     let calm = without_surges(world.clone());
     let of_cluster = |cluster: &ObjectKey| (cluster.clone(), Snapshot::build(what_if::as_cluster(&calm, cluster)));
-    let intact = BTreeMap::from_iter(clusters_answered_for(world).map(of_cluster));
+    let intact = Snapshots::from_iter(clusters_answered_for(world).map(of_cluster));
+    // Copying a large snapshot costs more than a loss does, so one copy serves for every host.
+    let mut copies = intact.clone();
     world.pve.host_names().map(move |host| {
         if let Some(taken) = taken.get(host).filter(|taken| !taken.is_empty()) {
             let world = what_if::with_room_taken(world, taken);
@@ -97,25 +102,26 @@ pub fn lose_each_host<'a>(
         {
             return (host, evacuate(world, host, Departure::Loss).0);
         }
-        let mut snapshots = intact.clone();
-        for snapshot in snapshots.values_mut() {
-            snapshot.world = what_if::losing(&snapshot.world, host);
+        for (copy, original) in copies.values_mut().zip(intact.values()) {
+            what_if::refund(copy, original);
+            copy.world = what_if::losing(&original.world, host);
         }
         let before = what_if::losing(world, host);
-        (host, rehearse(&before, host, Departure::Loss, snapshots).0)
+        (host, rehearse(&before, host, Departure::Loss, Some(&mut copies)).0)
     })
 }
 
-/// In `before` the host is draining or lost. `snapshots` are those that are at hand already, by cluster.
+/// In `before` the host is draining or lost. `lent` are snapshots of it that are at hand already.
 fn rehearse(
     before: &World,
     host: &HostName,
     departure: Departure,
-    snapshots: BTreeMap<ObjectKey, Snapshot>,
+    lent: Option<&mut Snapshots>,
 ) -> (Evacuation, World) {
     let mut rehearsal = Rehearsal {
         world: without_surges(before.clone()),
-        snapshots,
+        lent,
+        built: Snapshots::new(),
         has_spent: false,
         taken: Vec::new(),
     };
@@ -245,67 +251,75 @@ fn without_surges(mut world: World) -> World {
     world
 }
 
-struct Rehearsal {
+struct Rehearsal<'a> {
     world: World,
-    /// By cluster.
-    snapshots: BTreeMap<ObjectKey, Snapshot>,
+    /// The caller's. They are only spent from, so that it can refund them and lend them again.
+    lent: Option<&'a mut Snapshots>,
+    built: Snapshots,
     /// Workers were added since those were built, and their room was only taken out of them.
     has_spent: bool,
     taken: Vec<Claim>,
 }
 
-impl Rehearsal {
+impl Rehearsal<'_> {
     fn start_afresh(&mut self) {
-        self.snapshots.clear();
+        self.lent = None;
+        self.built.clear();
         self.has_spent = false;
     }
 
-    fn snapshot(&mut self, cluster: &ObjectKey) -> &Snapshot {
+    /// With the world, which may have got further workers since.
+    fn snapshot(&mut self, cluster: &ObjectKey) -> (&Snapshot, &mut World) {
         let build = || Snapshot::build(what_if::as_cluster(&self.world, cluster));
-        self.snapshots.entry(cluster.clone()).or_insert_with(build)
+        let snapshot = match self.lent.as_ref().and_then(|lent| lent.get(cluster)) {
+            Some(lent) => lent,
+            None => self.built.entry(cluster.clone()).or_insert_with(build),
+        };
+        (snapshot, &mut self.world)
     }
 
     fn why_it_stays(&mut self, machine: &Machine) -> Option<Stranded> {
         let unhindered = |campaign: &Campaign<'_>, candidate: Candidate<'_>| {
             replacement::hindrance(campaign, &lasting(candidate)).map_or(Ok(()), |why| Err(vec![why.detail]))
         };
-        ask(self.snapshot(&machine.cluster), machine, unhindered).err()
+        ask(self.snapshot(&machine.cluster).0, machine, unhindered).err()
     }
 
     fn replace(&mut self, machine: &Machine, departure: Departure) -> Result<HostName, Stranded> {
         let cluster = &machine.cluster;
-        let chosen = match destination(self.snapshot(cluster), machine, departure) {
+        let chosen = match destination(self.snapshot(cluster).0, machine, departure) {
             // What was taken out of a snapshot is missing from its arithmetic.
             Err(_) if self.has_spent => {
                 self.start_afresh();
-                destination(self.snapshot(cluster), machine, departure)
+                destination(self.snapshot(cluster).0, machine, departure)
             }
             chosen => chosen,
         }?;
 
         let unknown = || Stranded::new(machine, None, vec![format!("the VMs of {chosen} are of unknown size")]);
-        let snapshot = self.snapshots.get(cluster).ok_or_else(unknown)?;
+        let (snapshot, world) = self.snapshot(cluster);
         let group = snapshot.group(&chosen).ok_or_else(unknown)?;
-        let host = what_if::add_worker(&mut self.world, snapshot, group).ok_or_else(unknown)?;
-        self.taken
-            .extend(claim::describe(&snapshot.world, group, 1).map(|claim| Claim {
-                hosts: vec![host.clone()],
-                ..claim
-            }));
+        let host = what_if::add_worker(world, snapshot, group).ok_or_else(unknown)?;
+        let claim = claim::describe(&snapshot.world, group, 1).map(|claim| Claim {
+            hosts: vec![host.clone()],
+            ..claim
+        });
         match (departure, snapshot.member(&machine.meta.uid)) {
             (Departure::Drain, Some((group, member))) => {
-                self.world = what_if::without_machine(&self.world, group, member);
+                *world = what_if::without_machine(world, group, member);
                 self.start_afresh();
             }
             // Every host is lost in turn, and a new snapshot for each worker would make that quadratic.
             _ => {
                 let taken = group.demand.next_vm().cloned().unwrap_or_default();
-                self.snapshots
-                    .values_mut()
-                    .for_each(|snapshot| what_if::spend(snapshot, &chosen, &host, &taken));
+                let lent = self.lent.iter_mut().flat_map(|lent| lent.values_mut());
+                for snapshot in lent.chain(self.built.values_mut()) {
+                    what_if::spend(snapshot, &chosen, &host, &taken);
+                }
                 self.has_spent = true;
             }
         }
+        self.taken.extend(claim);
         Ok(host)
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 pub use self::{
     clusters::{as_cluster, draining, losing, with_room_taken},
-    workers::{add_worker, spend, without_machine},
+    workers::{add_worker, refund, spend, without_machine},
 };
 use crate::model::{
     observed::{

@@ -14,12 +14,12 @@ use crate::model::{
     },
 };
 
-fn host(index: usize) -> String {
+pub fn host(index: usize) -> String {
     format!("pv{}", index + 1)
 }
 
 /// The later a host, the more memory it has.
-fn pool_of(sizes: &[u32]) -> World {
+pub fn pool_of(sizes: &[u32]) -> World {
     let mut world = World::with_a_source();
     world.annotate(POOL, MAX_SIZE, "100");
     (2..sizes.len()).for_each(|index| world.add_host(&host(index), 101 + index as u32));

@@ -197,6 +197,17 @@ pub fn spend(snapshot: &mut Snapshot, to: &GroupId, host: &HostName, taken: &Can
     }
 }
 
+/// Undoes every [`spend`] on a copy of `original`.
+pub fn refund(copy: &mut Snapshot, original: &Snapshot) {
+    for (group, original) in copy.groups.iter_mut().zip(&original.groups) {
+        group.demand.refund(&original.demand);
+        for (limit, original) in group.limits.iter_mut().zip(&original.limits) {
+            limit.nodes = original.nodes;
+        }
+        group.peers = original.peers;
+    }
+}
+
 fn free_vmid(world: &World, snapshot: &Snapshot, placement: &Placement<'_>) -> Option<u32> {
     let listed = &world.pve.resources.get()?.guests;
     let is_free = |vmid: &u32| !listed.contains_key(vmid) && snapshot.ledger.vmids_taken.binary_search(vmid).is_err();
