@@ -120,7 +120,7 @@ impl Session {
             "snapshot",
             cache
                 .clone()
-                .keep_publishing(settings.poll_interval / 2, move |took| timing.snapshot_built(took)),
+                .keep_publishing(settings.poll_interval, move |took| timing.snapshot_built(took)),
         );
         let following = follow_autoscaler(
             api.clone(),

@@ -247,20 +247,26 @@ impl Cache {
 
     /// Publishes for ever, and tells `on_publish` how long each snapshot took.
     ///
-    /// PVE's readings change without pause, and age even when they do not, so they wait for the next `interval`. Scans
-    /// and writes do not: they build their own snapshot.
-    pub async fn keep_publishing(self: Arc<Self>, interval: Duration, on_publish: impl Fn(Duration)) {
+    /// PVE's readings change without pause, and age even when they do not, so they wait for the next snapshot. Every scan
+    /// and every write builds one. A timer stands in for those where scans are rare, or go to another replica.
+    pub async fn keep_publishing(self: Arc<Self>, poll_interval: Duration, on_publish: impl Fn(Duration)) {
+        // By default scans are a little over one poll interval apart. A shorter timer would double their cost.
+        let longest_gap = poll_interval.saturating_add(poll_interval / 2);
         let mut pve = self.pve.clone();
+        let mut published = self.snapshots();
         loop {
             // First readings come one by one, and a snapshot for each would cost the square of the hosts' number.
+            let latest = published.borrow_and_update().clone();
             let targets = self.poll_targets.borrow().clone();
-            let lacks_a_reading = !self.snapshot().world.pve.has_tried(&targets);
+            let lacks_a_reading = !latest.world.pve.has_tried(&targets);
+            drop(latest);
             let has_them_all = async { pve.wait_for(|readings| readings.has_tried(&targets)).await.is_ok() };
             tokio::select! {
                 biased;
                 () = self.changed.notified() => {}
                 true = has_them_all, if lacks_a_reading => {}
-                () = time::sleep(interval) => {}
+                Ok(()) = published.changed() => continue,
+                () = time::sleep(longest_gap) => {}
             }
             let started = Instant::now();
             run_blocking(|| self.publish());

@@ -136,7 +136,7 @@ impl Replica {
         let mut loops = JoinSet::new();
         let (polling, targets) = (poller.clone(), cache.poll_targets());
         loops.spawn(async move { polling.run(targets).await });
-        loops.spawn(cache.clone().keep_publishing(POLL_INTERVAL / 2, drop));
+        loops.spawn(cache.clone().keep_publishing(POLL_INTERVAL, drop));
         loops.spawn(writer.clone().do_chores());
 
         let mut watches = Vec::from(KINDS.map(|(kind, plural)| (kind, plural, Scope::Own)));

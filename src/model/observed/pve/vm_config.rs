@@ -50,6 +50,7 @@ impl VmConfig {
             .find(|disk| disk.is_cloud_init && disk.key != CLOUD_INIT_DRIVE)?;
         Some(&rival.key)
     }
+
     pub fn needs_mapped_device(&self) -> bool {
         self.pci.iter().any(|request| request.mapping().is_some())
     }
