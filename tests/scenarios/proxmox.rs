@@ -209,10 +209,6 @@ async fn a_host_name_is_escaped_in_urls() {
     );
 }
 
-fn count_ending(requests: &[String], end: &str) -> usize {
-    requests.iter().filter(|request| request.ends_with(end)).count()
-}
-
 const POLLS_PER_SLOW_ROUND: usize = 15;
 const SLOW_ROUNDS: usize = 4;
 

@@ -326,3 +326,7 @@ pub async fn tool(name: &str, args: &[&str]) -> String {
     assert_eq!(ran.code, Some(0), "{name} {args:?}: {}{}", ran.out, ran.err);
     ran.out
 }
+
+pub fn count_ending(requests: &[String], end: &str) -> usize {
+    requests.iter().filter(|request| request.ends_with(end)).count()
+}
