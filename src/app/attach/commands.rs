@@ -27,7 +27,9 @@ pub struct PveLogin {
 pub fn remaining(draft: &Draft, vm: &Vm, world: &World, login: &PveLogin) -> anyhow::Result<Vec<String>> {
     let mut lines = summary(draft, vm);
     let version = draft.site.version_of_workers(vm.template.vmid);
-    if version != draft.site.version {
+    // A pool that joins from a Secret is printed with no version.
+    let joins_by_kubeadm = matches!(draft.joining.way, Way::Kubeadm { .. });
+    if joins_by_kubeadm && version != draft.site.version {
         lines.push(format!(
             "# The pool stays at {version:?}. To upgrade it, give --template one that has the cluster's version."
         ));
