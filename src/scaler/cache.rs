@@ -255,16 +255,18 @@ impl Cache {
         let mut pve = self.pve.clone();
         let mut published = self.snapshots();
         loop {
-            // First readings come one by one, and a snapshot for each would cost the square of the hosts' number.
             let latest = published.borrow_and_update().clone();
             let targets = self.poll_targets.borrow().clone();
             let lacks_a_reading = !latest.world.pve.has_tried(&targets);
+            // Held while we wait, it would stay in memory beside its successor.
             drop(latest);
+            // First readings come one by one, and a snapshot for each would cost the square of the hosts' number.
             let has_them_all = async { pve.wait_for(|readings| readings.has_tried(&targets)).await.is_ok() };
             tokio::select! {
                 biased;
                 () = self.changed.notified() => {}
                 true = has_them_all, if lacks_a_reading => {}
+                // A scan or a write has published, so the timer starts again.
                 Ok(()) = published.changed() => continue,
                 () = time::sleep(longest_gap) => {}
             }

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::{
     CAPI, CAPMOX, RBAC, ROLE, STUB, STUBS,
-    lookup::{secret_value, text},
+    lookup::{is_attached, secret_value, text},
 };
 use crate::{
     app::questions::doctor::{Findings, Level},
@@ -82,8 +82,7 @@ impl Objects {
     async fn read(api: &Api, key: &ObjectKey) -> Result<Option<Self>, ApiError> {
         // Whoever may not read the Cluster has been given its provider's findings, and can have no more.
         let cluster = unless_forbidden(api.find(CAPI, "clusters", key).await)?.flatten();
-        let Some(cluster) = cluster.filter(|found| found["spec"]["controlPlaneRef"]["kind"] == ATTACHED_CONTROL_PLANE)
-        else {
+        let Some(cluster) = cluster.filter(is_attached) else {
             return Ok(None);
         };
         let all = async |api_version, plural| {

@@ -60,11 +60,11 @@ pub enum Source {
 
 impl Joining {
     pub fn new(request: &Request, site: &Site, endpoint: &ApiEndpoint) -> anyhow::Result<Self> {
-        let has_own_data = site.join_secret.is_some() || request.join_file.is_some();
+        let has_own_data = request.chosen_join_secret(&site.earlier).is_some() || request.join_file.is_some();
         if site.distribution == Distribution::Kubeadm && !has_own_data {
             return by_kubeadm(site);
         }
-        let name = request.join_secret_or(site.join_secret.as_deref());
+        let name = request.join_secret_name(&site.earlier);
         let (source, user_data) = match (&site.user_data, &request.join_file) {
             (Some(stored), Some(file)) if stored.expose_secret() != file.content.expose_secret() => {
                 bail!(

@@ -4,7 +4,10 @@ use anyhow::Context;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::Value;
 
-use crate::{capi::Api, model::base::ids::ObjectKey};
+use crate::{
+    capi::Api,
+    model::{base::ids::ObjectKey, observed::objects::ATTACHED_CONTROL_PLANE},
+};
 
 pub struct Lookup<'a> {
     pub api: &'a Api,
@@ -59,6 +62,10 @@ impl Lookup<'_> {
         let found = self.api.find_all(api_version, plural, namespace).await;
         found.with_context(|| format!("cannot list the {plural}"))
     }
+}
+
+pub fn is_attached(cluster: &Value) -> bool {
+    cluster["spec"]["controlPlaneRef"]["kind"] == ATTACHED_CONTROL_PLANE
 }
 
 pub fn secret_value(secret: &Value, key: &str) -> Option<String> {

@@ -5,11 +5,11 @@ use serde_json::Value;
 
 use super::{
     CAPI, CAPMOX, KUBEADM, STUB, STUBS,
-    lookup::{Lookup, secret_value, text},
+    lookup::{Lookup, is_attached, secret_value, text},
 };
 use crate::model::{
     base::{ids::ObjectKey, shell::quoted},
-    observed::objects::{ATTACHED_CONTROL_PLANE, CLUSTER_LABEL},
+    observed::objects::CLUSTER_LABEL,
 };
 
 /// clusterctl gives CAPMOX whatever these variables hold, and ours are those of the token that only reads.
@@ -115,7 +115,7 @@ pub async fn check(lookup: &Lookup<'_>, nodes: &[Value], deployments: &[Value]) 
 /// A second Cluster for the same Nodes would have two sets of controllers drain and delete them.
 pub fn expect_unmanaged(key: &ObjectKey, cluster: &Value, nodes: &[Value]) -> anyhow::Result<()> {
     const WAY_ON: &str = "so it needs no attaching; make a pool of one of its MachineDeployments instead";
-    let is_attached = cluster["spec"]["controlPlaneRef"]["kind"] == ATTACHED_CONTROL_PLANE;
+    let is_attached = is_attached(cluster);
     ensure!(
         cluster.is_null() || is_attached,
         "Cluster API already manages the Cluster {key}, {WAY_ON}"

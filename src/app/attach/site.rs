@@ -47,11 +47,8 @@ pub struct Site {
     /// What `kubeadm join` starts from.
     pub(super) kubelet_config: Option<String>,
     pub(super) ca_certificate: Option<String>,
-
     pub(super) kubeadm_provider: Option<Account>,
     pub(super) earlier: Earlier,
-    /// As it is asked for, or else as the pool has it.
-    pub(super) join_secret: Option<String>,
     /// What the join Secret holds, if it exists.
     pub(super) user_data: Option<SecretString>,
     pub(super) has_capmox_secret: bool,
@@ -80,9 +77,8 @@ impl Site {
         site.endpoints
             .splice(0..0, told.into_iter().flatten().filter_map(|text| text.parse().ok()));
 
-        let join_secret = request.join_secret.clone().or(earlier.join_secret.clone());
         let stored = lookup
-            .secret(&cluster.sibling(&request.join_secret_or(join_secret.as_deref())))
+            .secret(&cluster.sibling(&request.join_secret_name(&earlier)))
             .await?;
         let kube_system = lookup
             .one("v1", "namespaces", &ObjectKey::cluster_scoped("kube-system"))
@@ -93,7 +89,6 @@ impl Site {
             ca_certificate: string(&lookup.config_data("kube-system", "kube-root-ca.crt").await?["ca.crt"]),
             kubeadm_provider: Some(KUBEADM_PROVIDER.find(&lookup, &deployments).await?),
             earlier,
-            join_secret,
             user_data: secret_value(&stored, "value").map(SecretString::from),
             has_capmox_secret: !lookup.secret(&request.secret("capmox")).await?.is_null(),
             ..site
@@ -166,9 +161,14 @@ impl Site {
 }
 
 impl Request {
-    /// The name of the join Secret, if none has been chosen.
-    pub(super) fn join_secret_or(&self, chosen: Option<&str>) -> String {
-        chosen.map_or_else(|| format!("{}-join-1", self.pool), String::from)
+    /// The join Secret that is asked for, or else the one that the pool has.
+    pub(super) fn chosen_join_secret<'a>(&'a self, earlier: &'a Earlier) -> Option<&'a str> {
+        self.join_secret.as_deref().or(earlier.join_secret.as_deref())
+    }
+
+    pub(super) fn join_secret_name(&self, earlier: &Earlier) -> String {
+        self.chosen_join_secret(earlier)
+            .map_or_else(|| format!("{}-join-1", self.pool), String::from)
     }
 }
 

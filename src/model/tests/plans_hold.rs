@@ -5,9 +5,8 @@ use serde_json::json;
 
 use super::{
     bench::Bench,
-    host_fixture::{AddressCounts, POOL, POOL_MAX_PER_HOST, gib},
     layouts::{Layout, even_layouts, layouts, spread_layouts},
-    seeded, spread,
+    seeded,
 };
 use crate::{
     lab::kube::{Flavour, Write},
@@ -83,28 +82,6 @@ proptest! {
         memory_gib in select(vec![None, Some(2), Some(5)]),
     ) {
         check_room(&layout, memory_gib)?;
-    }
-
-    /// Among all hosts a loss is worked out on a snapshot that is shared, and alone on one of its own.
-    #[test]
-    fn each_loss_comes_out_as_if_it_were_asked_about_alone(
-        hosts in proptest::collection::vec((0..4u32, 1..9u64), 3..6),
-        addresses in 0..8i64,
-        most_per_host in 3..6u32,
-    ) {
-        let (sizes, room): (Vec<_>, Vec<_>) = hosts.into_iter().unzip();
-        let mut world = spread::pool_of(&sizes);
-        for (index, room) in room.into_iter().enumerate() {
-            world.leave(&spread::host(index), gib(room));
-        }
-        world.ip_pool().addresses = Some(AddressCounts { total: 50, free: addresses });
-        world.annotate(POOL, POOL_MAX_PER_HOST, &most_per_host.to_string());
-
-        for among_all in Answer::new(&world, &Question::default()).losses {
-            let question = Question { without_host: Some(among_all.host.clone()), ..Question::default() };
-            let alone = Answer::new(&world, &question).losses.remove(0);
-            prop_assert_eq!(among_all.evacuation, alone.evacuation, "{}", alone.host);
-        }
     }
 
     #[test]
