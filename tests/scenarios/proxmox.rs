@@ -81,6 +81,30 @@ async fn with_all_of_pve_down_growth_stops_removal_goes_on_and_it_all_comes_back
 }
 
 #[tokio::test]
+async fn a_ready_node_goes_though_pve_was_last_read_during_its_clone() {
+    let lab = lab_with(|_| {}).await;
+    let provider = serve(&lab, &["--pve-max-age=3s"]).await;
+    lab.pve().stage = std::time::Duration::from_secs(3600);
+    set_replicas(&lab, ONE, 1).await;
+    let vmid = eventually("its clone has begun", async || {
+        let pve = lab.pve();
+        let mut guests = pve.guests.iter();
+        guests
+            .find(|(_, guest)| guest.lock == Some("clone"))
+            .map(|(vmid, _)| *vmid)
+    })
+    .await;
+    expect_a_new_guest_list(&lab).await;
+    lab.endpoints.values().for_each(|endpoint| endpoint.set(Mode::Dead));
+    expect_limit(&provider, ONE, "stale", 0).await;
+
+    lab.pve().guest(vmid).finish_clone();
+    let nodes = populate(&lab, &provider, ONE, 1).await;
+    provider.delete(ONE, real(&nodes[0])).await.unwrap();
+    lab.reach(ONE, 0).await;
+}
+
+#[tokio::test]
 async fn a_provider_that_starts_while_pve_is_down_becomes_ready_and_offers_nothing() {
     let lab = lab_with(|_| {}).await;
     lab.endpoints.values().for_each(|endpoint| endpoint.set(Mode::Dead));

@@ -386,13 +386,8 @@ async fn a_machine_is_kept_while_its_clone_has_no_name_and_removed_once_it_has()
 async fn a_machine_whose_vmid_pve_cannot_vouch_for_just_now_is_not_removed() {
     let (lab, provider) = start().await;
     let (_, instance) = unjoined(&lab, &provider).await;
-    // A list from during the clone has the VM locked, which is another reason to keep it. The second request shows that
-    // the first has been answered.
-    lab.pve().requests.clear();
-    until("the cluster's list has been read since", async || {
-        count_ending(&lab.pve().requests, "cluster/resources") >= 2
-    })
-    .await;
+    // Until the provider sees the VM finished, the lock of its clone is another reason to keep it.
+    expect_a_new_guest_list(&lab).await;
     until("its VM has been read", async || {
         provider.status().await["hosts"][0]["memory"]["workers"] == 2 * GIB
     })

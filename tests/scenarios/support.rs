@@ -330,3 +330,12 @@ pub async fn tool(name: &str, args: &[&str]) -> String {
 pub fn count_ending(requests: &[String], end: &str) -> usize {
     requests.iter().filter(|request| request.ends_with(end)).count()
 }
+
+/// Waits until the only provider has read the cluster's guests again. A second request shows that the first was answered.
+pub async fn expect_a_new_guest_list(lab: &Lab) {
+    lab.pve().requests.clear();
+    until("the cluster's guests have been read again", async || {
+        count_ending(&lab.pve().requests, "cluster/resources") >= 2
+    })
+    .await;
+}

@@ -242,6 +242,49 @@ fn pve_must_be_willing_to_destroy_it() {
     );
 }
 
+#[test]
+fn the_lock_of_its_own_clone_ends_when_the_vm_is_finished() {
+    fn finish_after_the_reading(world: &mut World) {
+        world.proxmox_machine("a-1").provisioned_seen = Some(NOW);
+    }
+    let mut start = start();
+    start.row(1001).lock = Some("clone".into());
+    lose_pve(&mut start);
+    check(
+        &start,
+        verdicts,
+        &[
+            ("read before that", finish_after_the_reading, [GO, "vmid"]),
+            (
+                "while it had no name",
+                |w| {
+                    finish_after_the_reading(w);
+                    w.row(1001).name = None;
+                    w.pve.hosts.clear();
+                },
+                [GO, "vmid"],
+            ),
+            ("read since", |_| {}, ["locked"; 2]),
+            (
+                "it is not finished",
+                |w| {
+                    w.proxmox_machine("a-1").provisioned = false;
+                    w.proxmox_machine("a-1").provisioned_seen = None;
+                },
+                ["locked"; 2],
+            ),
+            (
+                "any other lock may still hold",
+                |w| {
+                    finish_after_the_reading(w);
+                    w.row(1001).lock = Some("backup".into());
+                },
+                ["locked"; 2],
+            ),
+        ],
+    );
+}
+
 /// A bound volume as its driver writes it, through the parser. Each term is one key and its values.
 fn put_volume(world: &mut World, source: &str, terms: &[(&str, &[&str])], patch: Value) {
     let term = |(key, values): &(&str, &[&str])| match values {

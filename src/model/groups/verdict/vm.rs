@@ -149,7 +149,7 @@ impl<'a> Vm<'a> {
         // Either list can be the later one.
         let usage = self.host().and_then(|host| self.world.pve.host(host).usage.get());
         let by_host = usage.and_then(|usage| usage.guests.get(&self.vmid?));
-        let by_row = matches!(self.row.and_then(|row| row.lock.as_deref()), Some("clone" | "create"));
+        let by_row = self.row.is_some_and(GuestRow::is_being_made);
         by_row || by_host.is_some_and(|guest| guest.being_made)
     }
 
@@ -255,8 +255,15 @@ impl<'a> Vm<'a> {
     }
 
     fn locked(&self, vmid: u32) -> Option<Objection> {
+        let row = self.row?;
         // PVE does destroy a VM that was suspended to disk.
-        let lock = self.row?.lock.as_ref().filter(|lock| *lock != "suspended")?;
+        let lock = row.lock.as_ref().filter(|lock| *lock != "suspended")?;
+        // PVE starts no locked VM, so one that was finished after the list was read has lost the lock of its clone.
+        let was_finished_since =
+            self.machine.provisioned && !self.machine.was_finished_at(self.world.pve.resources.at());
+        if row.is_being_made() && was_finished_since {
+            return None;
+        }
         Some(Objection::new(
             KeepReason::Locked,
             if self.is_being_made() {

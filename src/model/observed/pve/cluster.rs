@@ -35,6 +35,12 @@ pub struct GuestRow {
     pub tags: Vec<String>,
 }
 
+impl GuestRow {
+    pub fn is_being_made(&self) -> bool {
+        matches!(self.lock.as_deref(), Some("clone" | "create"))
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Quorum {
     Standalone,
