@@ -26,14 +26,7 @@ pub struct PveLogin {
 
 pub fn remaining(draft: &Draft, vm: &Vm, world: &World, login: &PveLogin) -> anyhow::Result<Vec<String>> {
     let mut lines = summary(draft, vm);
-    let version = draft.site.version_of_workers(vm.template.vmid);
-    // A pool that joins from a Secret is printed with no version.
-    let joins_by_kubeadm = matches!(draft.joining.way, Way::Kubeadm { .. });
-    if joins_by_kubeadm && version != draft.site.version {
-        lines.push(format!(
-            "# The pool stays at {version:?}. To upgrade it, give --template one that has the cluster's version."
-        ));
-    }
+    lines.extend(version_left_behind(draft, vm));
     let templates = with_its_copies(&vm.template, &world.pve);
     if draft.site.has_capmox_secret {
         let vmids = Vec::from_iter(templates.iter().map(|id| id.vmid.to_string())).join(", ");
@@ -113,6 +106,15 @@ fn summary(
             vm.sockets, vm.cores, vm.memory, vm.boot_volume.size, vm.nic.bridge
         ),
     ]
+}
+
+pub(super) fn version_left_behind(draft: &Draft, vm: &Vm) -> Option<String> {
+    let version = draft.site.version_of_workers(vm.template.vmid);
+    // A pool that joins from a Secret is printed with no version.
+    let joins_by_kubeadm = matches!(draft.joining.way, Way::Kubeadm { .. });
+    (joins_by_kubeadm && version != draft.site.version).then(|| {
+        format!("# The pool stays at {version:?}. To upgrade it, give --template one that has the cluster's version.")
+    })
 }
 
 /// A host that cannot clone the template clones its own of the same name.

@@ -156,16 +156,25 @@ async fn under_kubeadm_the_workers_version_changes_only_with_their_template() {
         manifests::source(&first, &vm()),
         manifests::machine_template(&first, &vm()),
     );
-    let upgraded = Site {
+    let upgraded = || Site {
         version: "v1.35.0".into(),
-        earlier: Earlier::of(&manifests::proxmox_cluster(&first), &source, &[template]),
+        earlier: Earlier::of(
+            &manifests::proxmox_cluster(&first),
+            &source,
+            std::slice::from_ref(&template),
+        ),
         ..site(Distribution::Kubeadm)
     };
-    let again = draft(upgraded, None).await.unwrap();
+    let again = draft(upgraded(), None).await.unwrap();
     assert_eq!(manifests::all(&again, &vm()), manifests::all(&first, &vm()));
+    assert_says(commands::version_left_behind(&again, &vm()), r#"stays at "v1.34.3""#);
+
+    let by_secret = draft(upgraded(), Some("#cloud-config\nruncmd: [join]")).await.unwrap();
+    assert_says(commands::version_left_behind(&by_secret, &vm()), "");
 
     let mut newer = vm();
     newer.template.vmid += 1;
+    assert_says(commands::version_left_behind(&again, &newer), "");
     assert_eq!(
         manifests::source(&again, &newer)["spec"]["template"]["spec"]["version"],
         "v1.35.0"
