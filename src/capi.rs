@@ -18,6 +18,5 @@ pub use api::{Api, GroupWrite, ProviderPod, Scaling, Scope, Transport};
 pub use clock::ServerClock;
 pub use connection::Connection;
 pub use resources::{Need, needs, needs_of, pod_event_needs};
-#[cfg(all(test, feature = "lab"))]
 pub use trouble::Trouble;
 pub use watch::watch;

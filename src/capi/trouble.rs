@@ -1,4 +1,4 @@
-//! Tells a fault of one kind's watch that may pass from one that will not.
+//! Tells a fault in reading one kind that may pass from one that will not.
 //!
 //! An optional check is skipped when we may not look. So a refusal is believed only once it has lasted: RBAC that is
 //! being rewritten, or an API server that is starting, refuses for seconds what it allows before and after.

@@ -192,6 +192,16 @@ async fn doctor_fails_if_it_cannot_tell_whether_the_cluster_is_attached_unless_i
     }
 }
 
+#[tokio::test]
+async fn doctor_does_not_take_a_brief_403_for_a_cluster_that_it_may_not_read() {
+    let lab = lab_with(|_| {}).await;
+    lab.proxy.once("GET */clusters/lab1", Fault::Answer(403));
+    lab.proxy.once("GET */clusters/lab1", Fault::Answer(500));
+    let ran = run(command(&lab, &["doctor"])).await;
+    assert_eq!(ran.code, Some(1), "{}", ran.out);
+    assert!(ran.out.contains("an attached cluster would need"), "{}", ran.out);
+}
+
 /// The last line of the one fix under this check's name, as a configuration file.
 async fn advised_configuration(lab: &Lab, check: &str) -> String {
     let found = findings(lab, &[], check).await;

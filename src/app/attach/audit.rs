@@ -5,6 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
+use tokio::time;
 
 use super::{
     CAPI, CAPMOX, RBAC, ROLE, STUB, STUBS,
@@ -12,7 +13,7 @@ use super::{
 };
 use crate::{
     app::questions::doctor::{Findings, Level},
-    capi::Api,
+    capi::{Api, Trouble},
     model::{
         base::ids::ObjectKey,
         observed::{
@@ -80,9 +81,7 @@ pub async fn check(findings: &mut Findings, api: &Api, cluster: &ObjectKey) {
 impl Objects {
     /// `None` unless the cluster is attached.
     async fn read(api: &Api, key: &ObjectKey) -> Result<Option<Self>, ApiError> {
-        // Whoever may not read the Cluster has been given its provider's findings, and can have no more.
-        let cluster = unless_forbidden(api.find(CAPI, "clusters", key).await)?.flatten();
-        let Some(cluster) = cluster.filter(is_attached) else {
+        let Some(cluster) = read_cluster(api, key).await?.filter(is_attached) else {
             return Ok(None);
         };
         let all = async |api_version, plural| {
@@ -308,6 +307,22 @@ impl Objects {
             format!("CAPMOX cannot read the join Secret of Machine {name}"),
             "Run the command that `pve-autoscaler attach` prints for it, and delete that Machine.",
         ))
+    }
+}
+
+/// Whoever may not read the Cluster has been given its provider's findings, and can have no more. That skips the checks
+/// without a word, so the refusal must last.
+async fn read_cluster(api: &Api, key: &ObjectKey) -> Result<Option<Value>, ApiError> {
+    let mut trouble = Trouble::default();
+    loop {
+        let refusal = match api.find(CAPI, "clusters", key).await {
+            Err(refusal @ ApiError::Forbidden(_)) => refusal,
+            reply => return reply,
+        };
+        if trouble.failed(&refusal, false).may_not_look() {
+            return Ok(None);
+        }
+        time::sleep(trouble.pause(false)).await;
     }
 }
 
