@@ -243,43 +243,70 @@ fn pve_must_be_willing_to_destroy_it() {
 }
 
 #[test]
-fn the_lock_of_its_own_clone_ends_when_the_vm_is_finished() {
-    fn finish_after_the_reading(world: &mut World) {
-        world.proxmox_machine("a-1").provisioned_seen = Some(NOW);
+fn a_list_from_during_its_clone_says_nothing_against_a_finished_vm() {
+    fn finish_before_the_reading(world: &mut World) {
+        world.proxmox_machine("a-1").provisioned_seen = Some(ago(60));
+    }
+    fn forget_the_hosts(world: &mut World) {
+        world.pve.hosts.clear();
     }
     let mut start = start();
+    start.proxmox_machine("a-1").provisioned_seen = Some(NOW);
     start.row(1001).lock = Some("clone".into());
-    lose_pve(&mut start);
+    start.row(1001).name = Some("VM 1001".into());
     check(
         &start,
         verdicts,
         &[
-            ("read before that", finish_after_the_reading, [GO, "vmid"]),
+            ("its host lists it by name", |_| {}, [GO; 2]),
             (
-                "while it had no name",
-                |w| {
-                    finish_after_the_reading(w);
-                    w.row(1001).name = None;
-                    w.pve.hosts.clear();
-                },
+                "the clone was on its template's host",
+                |w| w.row(1001).host = "pv2".into(),
+                [GO; 2],
+            ),
+            (
+                "the list is from after it was finished",
+                finish_before_the_reading,
+                ["locked"; 2],
+            ),
+            (
+                "any other lock may still hold",
+                |w| w.row(1001).lock = Some("backup".into()),
+                ["locked"; 2],
+            ),
+        ],
+    );
+
+    forget_the_hosts(&mut start);
+    check(
+        &start,
+        verdicts,
+        &[
+            ("only its Node vouches for it", |_| {}, [GO, "vmid"]),
+            ("and PVE is down", lose_pve, [GO, "vmid"]),
+            ("nothing does", |w| w.node("a-1").ready = false, ["vmid"; 2]),
+            ("its row had no name yet", |w| w.row(1001).name = None, [GO, "vmid"]),
+            (
+                "its name lagged behind its lock",
+                |w| w.row(1001).lock = None,
                 [GO, "vmid"],
             ),
-            ("read since", |_| {}, ["locked"; 2]),
+            (
+                "a guest with a name is no clone",
+                |w| {
+                    w.row(1001).lock = None;
+                    w.row(1001).name = Some("database".into());
+                },
+                ["vmid"; 2],
+            ),
+            ("a later clone is a stranger's", finish_before_the_reading, ["vmid"; 2]),
             (
                 "it is not finished",
                 |w| {
                     w.proxmox_machine("a-1").provisioned = false;
                     w.proxmox_machine("a-1").provisioned_seen = None;
                 },
-                ["locked"; 2],
-            ),
-            (
-                "any other lock may still hold",
-                |w| {
-                    finish_after_the_reading(w);
-                    w.row(1001).lock = Some("backup".into());
-                },
-                ["locked"; 2],
+                ["vmid"; 2],
             ),
         ],
     );

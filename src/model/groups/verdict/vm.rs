@@ -27,7 +27,7 @@ pub struct Vm<'a> {
     machine: &'a ProxmoxMachine,
     /// `None` if its ProxmoxMachine cannot be read.
     vmid: Option<u32>,
-    /// In the cluster's list.
+    /// In the cluster's list, unless that is from during its clone.
     row: Option<&'a GuestRow>,
     holder: Holder,
 }
@@ -51,11 +51,12 @@ impl<'a> Vm<'a> {
             Some(_) => None,
             None => Some(machine.vmid?),
         };
-        let row = world
-            .pve
-            .resources
-            .get()
-            .and_then(|resources| resources.guests.get(&vmid?));
+        let resources = &world.pve.resources;
+        let listed = resources.get().and_then(|resources| resources.guests.get(&vmid?));
+        // A clone is locked, has no name, and sits on its template's host. None of that holds for a finished VM.
+        let was_finished_since = machine.provisioned && !machine.was_finished_at(resources.at());
+        let is_of_its_clone = |row: &GuestRow| was_finished_since && vmid.is_some_and(|vmid| row.shows_a_clone(vmid));
+        let row = listed.filter(|row| !is_of_its_clone(row));
         let mut vm = Self {
             world,
             member,
@@ -64,7 +65,7 @@ impl<'a> Vm<'a> {
             row,
             holder: Holder::Nobody,
         };
-        vm.holder = vm.find_holder();
+        vm.holder = vm.find_holder(listed.is_some());
         Some(vm)
     }
 
@@ -77,7 +78,7 @@ impl<'a> Vm<'a> {
     }
 
     /// A host's own list has live names. The cluster's can still show the id's previous holder.
-    fn find_holder(&self) -> Holder {
+    fn find_holder(&self, is_listed: bool) -> Holder {
         let World { pve, policy, now, .. } = self.world;
         let by_host = self.host().and_then(|host| {
             let usage = &pve.host(host).usage;
@@ -88,7 +89,7 @@ impl<'a> Vm<'a> {
         match by_host.or_else(by_row) {
             Some((name, _)) if name == self.machine.meta.name() || self.was_renamed_to(name) => Holder::Itself,
             Some((_, read)) => Holder::Another(read),
-            None if self.row.is_some() => Holder::Nameless,
+            None if is_listed => Holder::Nameless,
             None => Holder::Nobody,
         }
     }
@@ -255,15 +256,8 @@ impl<'a> Vm<'a> {
     }
 
     fn locked(&self, vmid: u32) -> Option<Objection> {
-        let row = self.row?;
         // PVE does destroy a VM that was suspended to disk.
-        let lock = row.lock.as_ref().filter(|lock| *lock != "suspended")?;
-        // PVE starts no locked VM, so one that was finished after the list was read has lost the lock of its clone.
-        let was_finished_since =
-            self.machine.provisioned && !self.machine.was_finished_at(self.world.pve.resources.at());
-        if row.is_being_made() && was_finished_since {
-            return None;
-        }
+        let lock = self.row?.lock.as_ref().filter(|lock| *lock != "suspended")?;
         Some(Objection::new(
             KeepReason::Locked,
             if self.is_being_made() {
@@ -277,7 +271,7 @@ impl<'a> Vm<'a> {
     }
 
     fn migrated(&self) -> Option<Objection> {
-        let host = self.member.unnoticed_host(&self.world.pve)?;
+        let host = self.row.and(self.member.unnoticed_host(&self.world.pve))?;
         let key = &self.machine.meta.key;
         let patch = format!(r#"{{"status":{{"proxmoxNode":{:?}}}}}"#, &**host);
         Some(Objection::new(

@@ -39,6 +39,12 @@ impl GuestRow {
     pub fn is_being_made(&self) -> bool {
         matches!(self.lock.as_deref(), Some("clone" | "create"))
     }
+
+    /// PVE calls a guest with no name `VM 105`. A row's name lags, so that outlasts the clone's lock by seconds.
+    pub fn shows_a_clone(&self, vmid: u32) -> bool {
+        let has_a_stand_in_name = self.name == Some(format!("VM {vmid}"));
+        self.is_being_made() || (self.lock.is_none() && has_a_stand_in_name)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
