@@ -35,18 +35,20 @@ pub const GIB: u64 = 1 << 30;
 pub const ONE: &str = "lab1-workers-pv1-1";
 pub const TWO: &str = "lab1-workers-pv1-2";
 
+/// How long a test waits for any one thing.
+fn patience() -> std::time::Duration {
+    let seconds = std::env::var("LAB_PATIENCE_SECONDS").ok();
+    std::time::Duration::from_secs(seconds.and_then(|seconds| seconds.parse().ok()).unwrap_or(120))
+}
+
 /// Waits for a condition, and panics with `what` if it does not come about in two minutes.
 pub async fn eventually<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {
-    let patience = std::env::var("LAB_PATIENCE_SECONDS")
-        .ok()
-        .and_then(|seconds| seconds.parse().ok())
-        .unwrap_or(120);
     let began = std::time::Instant::now();
     loop {
         if let Some(found) = probe().await {
             return found;
         }
-        assert!(began.elapsed().as_secs() < patience, "gave up waiting until {what}");
+        assert!(began.elapsed() < patience(), "gave up waiting until {what}");
         tokio::time::sleep((began.elapsed() / 10).clamp(
             std::time::Duration::from_millis(10),
             std::time::Duration::from_millis(250),

@@ -41,9 +41,12 @@ async fn snapshot(name: &str, doctor_code: i32, change: impl FnOnce(&mut Options
         lab.proxy.count(""),
         "they only read"
     );
-    let authority = lab.endpoints["pv1-1"].url.trim_start_matches("https://");
+    // An error names the endpoint that answered, which is the second if the first was slow.
+    for endpoint in lab.endpoints.values() {
+        text = text.replace(endpoint.url.trim_start_matches("https://"), "pv1-1:8006");
+    }
     insta::with_settings!({omit_expression => true, prepend_module_to_snapshot => false}, {
-        insta::assert_snapshot!(name, text.replace(authority, "pv1-1:8006"));
+        insta::assert_snapshot!(name, text);
     });
 }
 

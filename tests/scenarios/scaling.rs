@@ -196,6 +196,12 @@ async fn a_thousand_reads_make_no_request_to_kubernetes_or_pve() {
         provider.refresh().await.is_ok() && lab.kube.list("events").await.len() == 2
     })
     .await;
+    // That is a chore of its own, which can come after both.
+    until("its Node has been noted on the group", async || {
+        let group = lab.kube.get(DEPLOYMENTS, ONE).await.unwrap();
+        group["metadata"]["annotations"][pool::LAST_NODE].is_string()
+    })
+    .await;
     let requests = || (lab.proxy.count(""), lab.pve().requests.len());
     let before = requests();
     for _ in 0..125 {

@@ -264,14 +264,16 @@ async fn a_slow_pve_vouches_for_a_failed_machine_whose_last_reading_is_too_old()
 #[tokio::test]
 async fn a_write_ends_by_the_callers_own_deadline() {
     let (lab, provider) = start().await;
-    let mut held = lab.proxy.hold("GET */machinedeployments/");
+    let held = lab.proxy.hold("GET */machinedeployments/");
     let caller = provider.with_timeout(Duration::from_millis(300));
     caller.increase(ONE, 1).await.unwrap_err();
     until("it has given up", async || provider.logged("decision").len() == 1).await;
     held.release();
 
+    // That call may have given up before its request arrived, which would then be taken for one of those below.
+    let (lab, provider) = start().await;
     // This one is still open after a call with the usual five seconds, made later, has given up.
-    held = lab.proxy.hold(&format!("GET */machinedeployments/{ONE}"));
+    let mut held = lab.proxy.hold(&format!("GET */machinedeployments/{ONE}"));
     let _never = lab.proxy.hold(&format!("GET */machinedeployments/{TWO}"));
     let outlast = async {
         held.arrived().await;

@@ -76,7 +76,10 @@ pub struct Held {
 
 impl Held {
     pub async fn arrived(&mut self) {
-        (&mut self.arrived).await.unwrap();
+        let arrival = time::timeout(crate::lab::patience(), &mut self.arrived).await;
+        arrival
+            .expect("gave up waiting until the held request arrives")
+            .unwrap();
     }
 
     /// Dropping it instead drops the request.
