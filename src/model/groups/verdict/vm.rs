@@ -38,7 +38,8 @@ enum Holder {
     Itself,
     /// With when that was read.
     Another(Option<Timestamp>),
-    /// A row has no name in its first seconds, nor once its host has been silent for minutes.
+    /// A row has no name in its first seconds, nor once its host has been silent for minutes. One from during the clone
+    /// counts as such too: it shows that the id is in use, and not by whom.
     Nameless,
     Nobody,
 }
@@ -53,7 +54,8 @@ impl<'a> Vm<'a> {
         };
         let resources = &world.pve.resources;
         let listed = resources.get().and_then(|resources| resources.guests.get(&vmid?));
-        // A clone is locked, has no name, and sits on its template's host. None of that holds for a finished VM.
+        // A clone is locked, has no name, and sits on its template's host. None of that holds for a finished VM, so such a
+        // row is set aside if we saw the VM finished only after the list was read. In a later list it is a stranger's.
         let was_finished_since = machine.provisioned && !machine.was_finished_at(resources.at());
         let is_of_its_clone = |row: &GuestRow| was_finished_since && vmid.is_some_and(|vmid| row.shows_a_clone(vmid));
         let row = listed.filter(|row| !is_of_its_clone(row));
@@ -271,7 +273,10 @@ impl<'a> Vm<'a> {
     }
 
     fn migrated(&self) -> Option<Objection> {
-        let host = self.row.and(self.member.unnoticed_host(&self.world.pve))?;
+        let host = &self.row?.host;
+        if !self.machine.looks_elsewhere_than(host) {
+            return None;
+        }
         let key = &self.machine.meta.key;
         let patch = format!(r#"{{"status":{{"proxmoxNode":{:?}}}}}"#, &**host);
         Some(Objection::new(
