@@ -269,8 +269,10 @@ async fn a_write_ends_by_the_callers_own_deadline() {
     caller.increase(ONE, 1).await.unwrap_err();
     until("it has given up", async || provider.logged("decision").len() == 1).await;
     held.release();
+}
 
-    // That call may have given up before its request arrived, which would then be taken for one of those below.
+#[tokio::test]
+async fn a_write_lasts_as_long_as_a_patient_caller_waits() {
     let (lab, provider) = start().await;
     // This one is still open after a call with the usual five seconds, made later, has given up.
     let mut held = lab.proxy.hold(&format!("GET */machinedeployments/{ONE}"));
